@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test test-fast lint noise
+
+demo: $(VENV)/.vllm
+	$(BIN)/python -m fixtures.demo
+
+test: $(VENV)/.vllm
+	$(BIN)/python -m pytest
+
+test-fast: $(VENV)/.base
+	$(BIN)/python -m pytest -m "not vllm"
+
+# mypy cannot follow setuptools' package-dir, so a link gives the folders their installed names.
+lint: $(VENV)/.base
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/types && ln -sfn ../.. build/types/tapreport
+	$(BIN)/mypy --strict -p tapreport.tap -p tapreport.hooks -p tapreport.analyze -p fixtures -p bench
+
+noise: $(VENV)/.vllm
+	$(BIN)/python -m bench.noise
+
+$(VENV)/.base: pyproject.toml tests/requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -r tests/requirements.txt -e .
+	touch $@
+
+# The makers' wheel without its CUDA-only dependencies. Only glm5next needs torchvision, and beside
+# a CPU torch it breaks transformers' imports, so it gets a folder of its own.
+$(VENV)/.vllm: fixtures/rig/requirements.txt | $(VENV)/.base
+	$(PIP) -r fixtures/rig/requirements.txt
+	$(PIP) --no-deps vllm==0.35.0
+	$(PIP) --no-deps --upgrade --target $(VENV)/torchvision torchvision==0.28.0
+	touch $@

@@ -1,0 +1,1 @@
+"""Reading taps and dumps, judging them, and the command line."""

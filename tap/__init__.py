@@ -1,0 +1,1 @@
+"""Recording, independent of any engine: settings, the record format, fingerprints and the writer."""
