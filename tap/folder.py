@@ -1,0 +1,135 @@
+"""One rank's files in the tap folder: its segments and dumps, within the disk budget.
+
+No file is ever renamed, reopened or overwritten, so a restart or a second server cannot harm a run.
+"""
+
+import os
+import re
+import tempfile
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from .record import Admission, Header
+from .settings import SettingError
+
+_SEGMENT_BYTES = 64 << 20
+
+
+def prepare(path: Path) -> Path:
+    """Makes the folder, private because a tap holds prompts, and proves that it can be written."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=path):
+            return path.resolve()
+    except OSError as error:
+        raise SettingError(f"VLLM_TAP_DIR={str(path)!r} is not a folder that can be written: {error}") from None
+
+
+@dataclass
+class _Segment:
+    path: Path
+    size: int = 0
+    kept: bool = False
+
+
+class Folder:
+    def __init__(self, path: Path, header: Header, max_bytes: int) -> None:
+        self._path, self._header, self._max_bytes = path, header, max_bytes
+        self._segments: deque[_Segment] = deque()
+        self._opened = 0
+        self._file: int | None = None
+        self._step_bytes = 0  # in the open segment
+        self._dump_bytes = 0
+        self._has_fault = False
+
+    @property
+    def current(self) -> Path:
+        return self._segments[-1].path
+
+    def needs_segment(self) -> bool:
+        if self._file is None or os.fstat(self._file).st_nlink == 0:  # the second: someone deleted it
+            return True
+        return self._step_bytes >= min(_SEGMENT_BYTES, self._max_bytes // 8)
+
+    def open_segment(self, first_step: int, live: list[Admission]) -> None:
+        self.close()
+        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        line = replace(self._header, segment=self._opened, first_step=first_step, live=live).encode()
+        self._file, path = self._create_next()
+        self._segments.append(_Segment(path))
+        try:
+            self.write(line)
+        except OSError:
+            self.close()
+            self._segments.pop().path.unlink(missing_ok=True)
+            raise
+        self._opened += 1
+        self._step_bytes = 0
+
+    def write(self, line: bytes) -> None:
+        """Writes the whole line or none of it."""
+        if self._file is None:
+            raise OSError("no tap file is open")
+        segment = self._segments[-1]
+        self._make_room(len(line))
+        try:
+            done = 0
+            while done < len(line):
+                done += os.pwrite(self._file, line[done:], segment.size + done)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._file, segment.size)
+            raise
+        segment.size += len(line)
+        self._step_bytes += len(line)
+
+    def mark_fault(self) -> None:
+        """The segment with the first fault outlives the budget."""
+        if not self._has_fault:
+            self._has_fault = self._segments[-1].kept = True
+
+    def check_dump_fits(self, size: int) -> None:
+        if self._dump_bytes + size > self._max_bytes // 2:
+            raise OSError("dumps have used their half of VLLM_TAP_MAX_MB")
+
+    def write_dump(self, step: int, data: memoryview) -> str:
+        self.check_dump_fits(len(data))
+        self._make_room(len(data))
+        stem = f"vec-rank{self._header.rank}-step{step}"
+        try:
+            file = (path := self._path / f"{stem}.pt").open("xb")
+        except FileExistsError:  # an earlier run's
+            file = (path := self._path / f"{stem}.{self._header.run}.pt").open("xb")
+        try:
+            with file:
+                file.write(data)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        self._dump_bytes += len(data)
+        return path.name
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
+
+    def _create_next(self) -> tuple[int, Path]:
+        stem = f"tap-rank{self._header.rank}"
+        names = (re.fullmatch(rf"{stem}(?:\.(\d+))?\.jsonl(?:\.gz)?", path.name) for path in self._path.iterdir())
+        for number in count(max((int(name[1] or 0) + 1 for name in names if name), default=0)):
+            path = self._path / (f"{stem}.{number:05d}.jsonl" if number else f"{stem}.jsonl")
+            with suppress(FileExistsError):
+                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), path
+        raise AssertionError("count() does not end")
+
+    def _make_room(self, size: int) -> None:
+        excess = self._dump_bytes + sum(segment.size for segment in self._segments) + size - self._max_bytes
+        for segment in list(self._segments)[:-1] if excess > 0 else ():
+            if excess > 0 and not segment.kept:
+                segment.path.unlink(missing_ok=True)
+                self._segments.remove(segment)
+                excess -= segment.size

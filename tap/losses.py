@@ -1,0 +1,41 @@
+"""Collects the recorder's own errors, from any thread, until the writer can put them in the tap."""
+
+import logging
+import threading
+from dataclasses import replace
+
+from .record import Loss
+
+_MOST_KINDS = 256
+_MOST_LOGGED = 20
+
+
+class Losses:
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._lock = threading.Lock()
+        self._waiting: dict[tuple[str, str], Loss] = {}
+        self._logged: set[str] = set()
+
+    def add(self, step: int, lost: str, error: str | BaseException) -> None:
+        text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+        text = text[:500].encode(errors="replace").decode()
+        self.keep(Loss(text, lost, step, step))
+        if text not in self._logged and len(self._logged) < _MOST_LOGGED:
+            self._logged.add(text)
+            self._log.warning("tapreport lost %s at step %d, and serving goes on: %s", lost, step, text)
+
+    def keep(self, loss: Loss) -> None:
+        """Repeats are folded, so memory stays bounded while nothing can be written."""
+        with self._lock:
+            if len(self._waiting) >= _MOST_KINDS and (loss.lost, loss.err) not in self._waiting:
+                loss = replace(loss, err="too many different errors to list", lost="parts of steps")
+            if earlier := self._waiting.get((loss.lost, loss.err)):
+                first, last = min(earlier.step, loss.step), max(earlier.last_step, loss.last_step)
+                loss = replace(loss, step=first, last_step=last, count=earlier.count + loss.count)
+            self._waiting[loss.lost, loss.err] = loss
+
+    def take(self) -> list[Loss]:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        return list(waiting.values())

@@ -1,0 +1,92 @@
+"""Fingerprints as they are stored: 48 bytes each, which base64 makes 64."""
+
+import base64
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .mixing import Hashes
+
+SUMS = 16
+# A sum of randomly signed elements has the row's norm as its deviation, so int16 reaches 8 deviations.
+UNITS_PER_NORM = 4096
+
+# What the device writes. `norm` and `sums` are in units of `peak`, so that they cannot overflow.
+RAW = np.dtype(
+    [("hash", "<u8"), ("nonfinite", "<f4"), ("peak", "<f4"), ("norm", "<f4"), ("sums", "<f4", SUMS), ("spare", "<f4")]
+)
+RAW_WORDS = RAW.itemsize // 8
+# What the file holds beside the hash and the count. `peak` is a fraction of `norm`.
+SKETCH = np.dtype([("norm", "<f4"), ("peak", "<f2"), ("sums", "<i2", SUMS)])
+
+Floats = NDArray[np.float64]
+
+
+def pack(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.tobytes()).decode()
+
+
+def unpack(text: str, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Prints:
+    """One step's fingerprints, [rows, checkpoints]. A hash of 0 means that none was taken."""
+
+    hashes: Hashes
+    nonfinite: NDArray[np.uint16]
+    packed_sketches: str
+
+    @classmethod
+    def from_raw(cls, raw: NDArray[Any]) -> Self:
+        ratio = np.maximum(raw["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
+        sketches = np.empty(raw.shape, SKETCH)
+        sketches["norm"] = np.minimum(raw["norm"].astype(np.float64) * raw["peak"], np.finfo(np.float32).max)
+        sketches["peak"] = 1 / ratio
+        sketches["sums"] = np.rint(raw["sums"] * (UNITS_PER_NORM / ratio)[..., None]).clip(-32767, 32767)
+        return cls(raw["hash"].copy(), raw["nonfinite"].clip(0, 65535).astype("<u2"), pack(sketches))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], shape: tuple[int, int]) -> Self:
+        counts = unpack(fields["nonfinite"], "<u2", shape) if "nonfinite" in fields else np.zeros(shape, "<u2")
+        sketches = fields["sketch"]
+        if not isinstance(sketches, str) or len(sketches) != -(-counts.size * SKETCH.itemsize // 3) * 4:
+            raise ValueError("its sketches do not match its rows and checkpoints")
+        return cls(unpack(fields["hash"], "<u8", shape), counts, sketches)
+
+    def to_json(self) -> dict[str, str]:
+        counts = {"nonfinite": pack(self.nonfinite)} if self.nonfinite.any() else {}
+        return {"hash": pack(self.hashes), **counts, "sketch": self.packed_sketches}
+
+    @cached_property
+    def sketches(self) -> NDArray[Any]:
+        return unpack(self.packed_sketches, SKETCH, self.hashes.shape)
+
+    def norms(self, row: int) -> Floats:
+        return np.asarray(self.sketches["norm"][row], np.float64)
+
+    def sums(self, row: int) -> Floats:
+        return np.asarray(self.sketches["sums"][row] * (self.norms(row) / UNITS_PER_NORM)[:, None])
+
+
+def distances(a: Prints, row_a: int, b: Prints, row_b: int) -> Floats:
+    """How far two rows are apart at each checkpoint, relative to the smaller norm.
+
+    0 means identical bits and nothing else. NaN means that one side has no fingerprint, and
+    infinity that the two hold different numbers of non-finite values.
+    """
+    hash_a, hash_b = a.hashes[row_a], b.hashes[row_b]
+    result = np.zeros(len(hash_a))
+    if (differs := hash_a != hash_b).any():
+        norm_a, norm_b = a.norms(row_a), b.norms(row_b)
+        estimate = np.sqrt(np.square(a.sums(row_a) - b.sums(row_b)).mean(-1))
+        scale = np.maximum(np.minimum(norm_a, norm_b), np.maximum(norm_a, norm_b) / 100).clip(min=1e-30)
+        relative = np.maximum(estimate, np.abs(norm_a - norm_b)) / scale
+        result[differs] = relative[differs].clip(min=1e-12)
+        result[a.nonfinite[row_a] != b.nonfinite[row_b]] = np.inf
+    result[(hash_a == 0) | (hash_b == 0)] = np.nan
+    return result

@@ -1,0 +1,115 @@
+"""The recorder as an engine's hooks see it, on the engine's thread."""
+
+import atexit
+import logging
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import ParamSpec
+
+import torch
+
+from .capture import Capture, Limits
+from .folder import Folder
+from .frame import Arrival, Frame
+from .losses import Losses
+from .record import LOST_STEP, Header
+from .rows import Batch, Plan, Roster
+from .settings import Settings
+from .writer import Writer
+
+P = ParamSpec("P")
+
+
+class Recorder:
+    """A step is `next_step`, `begin`, calls on `capture`, then `commit`. Hooks call these through `guarded`."""
+
+    def __init__(
+        self, settings: Settings, header: Header, limits: Limits, device: torch.device, log: logging.Logger
+    ) -> None:
+        self._settings, self._device = settings, device
+        self.capture = Capture(settings, header.checkpoints, limits, device)
+        self._roster = Roster(settings, limits.requests)
+        self._losses = Losses(log)
+        self._writer: Writer | None = None
+        self._open: tuple[Batch, Plan] | None = None
+        self._step = 0
+        self.weight_updates = 0
+        # Comings and goings wait here for a step that reaches the writer.
+        self._arrivals: dict[str, Arrival] = {}
+        self._finished: list[str] = []
+        self._announced: set[str] = set()
+
+    @property
+    def armed(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def in_step(self) -> bool:
+        return self._open is not None
+
+    def arm(self, header: Header) -> Path:
+        """Opens the tap and returns its first file."""
+        folder = Folder(self._settings.folder, header, self._settings.max_bytes)
+        folder.open_segment(1, [])
+        self._writer = Writer(folder, header, self._roster, self._losses, self._device)
+        atexit.register(self.close)
+        return folder.current
+
+    def close(self) -> None:
+        self.guarded(LOST_STEP, self.commit)()
+        writer, self._writer = self._writer, None
+        if writer:
+            atexit.unregister(self.close)
+            writer.close()
+
+    def guarded(self, lost: str, action: Callable[P, object], *, in_step: bool = True) -> Callable[P, None]:
+        """`action`, run only while recording. An error in it becomes an `err` record of having lost `lost`."""
+
+        def attempt(*args: P.args, **kwargs: P.kwargs) -> None:
+            if not (self.in_step if in_step else self.armed):
+                return
+            try:
+                with torch.inference_mode():
+                    action(*args, **kwargs)
+            except Exception as error:
+                self.lose(lost, error)
+
+        return attempt
+
+    def lose(self, lost: str, error: str | BaseException) -> None:
+        if lost == LOST_STEP:
+            self._open = None
+        self._losses.add(self._step, lost, error)
+
+    def admit(self, seat: int, arrival: Arrival) -> None:
+        self._roster.admit(seat, arrival.admission)
+        self._arrivals[arrival.admission.req] = arrival
+
+    def finish(self, reqs: Iterable[str]) -> None:
+        for req in reqs:
+            self._arrivals.pop(req, None)
+            if req in self._announced:
+                self._announced.remove(req)
+                self._finished.append(req)
+
+    def next_step(self) -> None:
+        self._step += 1
+
+    def begin(self, batch: Batch) -> None:
+        plan = self._roster.plan(self._step, batch)
+        self.capture.begin(batch, plan)
+        self._open = batch, plan
+
+    def commit(self) -> None:
+        if self._open is None or self._writer is None:
+            return
+        (batch, plan), self._open = self._open, None
+        numbers, vectors = self.capture.send()
+        if numbers is None:
+            self.lose(LOST_STEP, "the ring was full: the writer could not keep up")
+            return
+        finished, arrivals, now = self._finished, list(self._arrivals.values()), round(time.time(), 3)
+        self._announced.update(self._arrivals)
+        self._finished, self._arrivals = [], {}
+        self._writer.submit(Frame(self._step, now, self.weight_updates, finished, arrivals, batch, plan, numbers, vectors))

@@ -1,0 +1,90 @@
+"""Chooses a step's rows from what the host already knows, with no Python for each row."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from .record import Admission, Flags, Ints
+from .settings import Settings
+from .steps import StepRange
+
+DUMP_MARK = "tapdump"
+TWIN_ROWS_HELD = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The host's view of a step. Each array has one entry for each request, and is the recorder's to keep."""
+
+    reqs: list[str]
+    seats: Ints  # the engine's index for the request, below its limit of requests
+    counts: Ints
+    logit_counts: Ints  # its last tokens, which get logits
+    prefill: Flags
+    computed: Ints
+    padded_tokens: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: Ints  # the tokens to fingerprint
+    logit_rows: Ints  # the rows that have logits, as indices into `rows`
+    logit_sources: Ints  # and where they are in the logits
+    held: Ints  # the rows whose vectors go to the host, as indices into `rows`
+    ordered: Flags  # for each held row: to be dumped whatever happens, not just if twins split
+
+
+class Roster:
+    """What the settings ask for each live request."""
+
+    def __init__(self, settings: Settings, seats: int) -> None:
+        self._settings = settings
+        self._wanted = np.zeros(seats, bool)
+        self._marked = np.zeros(seats, bool)
+        self._family = np.zeros(seats, np.int64)  # a hash of the prompt; 0 once it can have no twin
+        self._names = [""] * seats
+        # The writer's thread sets these two.
+        self.watch_twins = settings.vectors == "split"
+        self.parted: deque[tuple[int, str]] = deque()
+
+    def admit(self, seat: int, admission: Admission) -> None:
+        self._names[seat] = admission.req
+        self._marked[seat] = DUMP_MARK in admission.req
+        self._wanted[seat] = self._settings.req in admission.req or self._marked[seat]
+        self._family[seat] = hash(tuple(admission.tokens[: admission.prompt_len])) if self.watch_twins else 0
+
+    def plan(self, step: int, batch: Batch) -> Plan:
+        limit = self._settings.rows
+        limited = batch.counts if limit is None else np.minimum(batch.counts, limit)
+        taken = np.where(batch.prefill, limited, batch.counts) * self._wanted[batch.seats]
+        owners = np.repeat(np.arange(len(taken)), taken)
+        from_end = np.cumsum(taken)[owners] - np.arange(len(owners))  # 1 for a request's last token
+        logit_rows = np.flatnonzero(from_end <= batch.logit_counts[owners])
+
+        vectors = self._settings.vectors
+        ordered = self._marked[batch.seats[owners]] | (isinstance(vectors, StepRange) and step in vectors)
+        positions = (batch.computed + batch.counts)[owners] - from_end
+        held = np.flatnonzero(ordered | self._likely_twins(batch.seats[owners], positions))
+        return Plan(
+            rows=np.cumsum(batch.counts)[owners] - from_end,
+            logit_rows=logit_rows,
+            logit_sources=(np.cumsum(batch.logit_counts)[owners] - from_end)[logit_rows],
+            held=held,
+            ordered=ordered[held],
+        )
+
+    def _likely_twins(self, seats: Ints, positions: Ints) -> Flags:
+        """Rows that share a prompt and a position. Only the writer learns whether they share all their tokens."""
+        while self.parted:
+            seat, req = self.parted.popleft()
+            if self._names[seat] == req:
+                self._family[seat] = 0
+        chosen = np.zeros(len(seats), bool)
+        if self.watch_twins:
+            families = self._family[seats]
+            order = np.lexsort((families, -positions))
+            same = (np.diff(families[order]) == 0) & (np.diff(positions[order]) == 0) & (families[order][1:] != 0)
+            pairs = np.flatnonzero(same)[: TWIN_ROWS_HELD // 2]
+            chosen[order[pairs]] = chosen[order[pairs + 1]] = True
+        return chosen

@@ -1,0 +1,84 @@
+"""The `VLLM_TAP*` variables."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from .steps import StepRange
+
+Level = Literal["light", "ops", "deep"]
+Vectors = Literal["off", "split"] | StepRange
+T = TypeVar("T")
+
+VARIABLES = ("VLLM_TAP", "VLLM_TAP_DIR", "VLLM_TAP_REQ", "VLLM_TAP_ROWS", "VLLM_TAP_VECTORS", "VLLM_TAP_MAX_MB")
+_LEVELS: dict[str, Level | None] = {
+    **dict.fromkeys(("0", "off", "false", "no")),
+    **dict.fromkeys(("1", "light", "on", "true", "yes"), "light"),
+    "ops": "ops",
+    "deep": "deep",
+}
+
+
+class SettingError(ValueError):
+    """A variable has a value that cannot work. The message names it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    level: Level = "light"
+    folder: Path = Path("vllm-tap")
+    req: str = ""
+    rows: int | None = 16  # None: all
+    vectors: Vectors = "split"
+    max_bytes: int = 4096 << 20
+
+    def describe(self) -> dict[str, object]:
+        vectors = "all" if self.vectors == StepRange() else str(self.vectors)
+        rows = "all" if self.rows is None else self.rows
+        return {"req": self.req, "rows": rows, "vectors": vectors, "max_mb": self.max_bytes / (1 << 20)}
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings | None:
+    """The settings, or None when the tap is off. An empty variable has its default."""
+
+    def read(name: str, parse: Callable[[str], T], default: T, expected: str) -> T:
+        text = environ.get(name, "").strip()
+        try:
+            return parse(text.lower()) if text else default
+        except (KeyError, ValueError):
+            raise SettingError(f"{name}={environ[name]!r} is not valid: use {expected}") from None
+
+    level = read("VLLM_TAP", _LEVELS.__getitem__, None, "1, light, ops, deep, or 0 for off")
+    if level is None:
+        return None
+    default = Settings()
+    return Settings(
+        level=level,
+        folder=Path(environ.get("VLLM_TAP_DIR", "").strip() or default.folder).expanduser(),
+        req=environ.get("VLLM_TAP_REQ", "").strip(),
+        rows=read("VLLM_TAP_ROWS", _rows, default.rows, "a number of rows, or all"),
+        vectors=read("VLLM_TAP_VECTORS", _vectors, default.vectors, "off, split, all, or a step range such as 200-320"),
+        max_bytes=read("VLLM_TAP_MAX_MB", _bytes, default.max_bytes, "a number of megabytes above 0"),
+    )
+
+
+def _rows(text: str) -> int | None:
+    if text == "all":
+        return None
+    if int(text) < 0:
+        raise ValueError(text)
+    return min(int(text), 1 << 30)
+
+
+def _vectors(text: str) -> Vectors:
+    named: dict[str, Vectors] = {"off": "off", "0": "off", "split": "split", "all": StepRange()}
+    return named.get(text) or StepRange.parse(text)
+
+
+def _bytes(text: str) -> int:
+    size = float(text) * (1 << 20)
+    if not 1 <= size < math.inf:
+        raise ValueError(text)
+    return int(size)

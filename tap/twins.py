@@ -1,0 +1,39 @@
+"""Twins are rows with one prefix key. In lockstep, they also share a batch and a bit-identical past."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from .mixing import Hashes
+from .record import Step
+
+
+def twins_in(step: Step) -> dict[int, list[int]]:
+    """The step's fingerprinted rows by prefix key, in batch order. Unknown keys are left out."""
+    groups = defaultdict(list)
+    for row, key in enumerate(step.keys.tolist()):
+        if key:
+            groups[key].append(row)
+    return groups
+
+
+class Lineage:
+    """Remembers each live request's last row, which depends on all of its rows before."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, int] = {}
+
+    def advance(self, step: Step, digests: Hashes) -> list[Hashable]:
+        """A mark for each fingerprinted row. Twins with equal marks are in lockstep."""
+        for req in (*step.finished, *(admission.req for admission in step.admitted)):
+            self._last.pop(req, None)
+        chunks = list(zip(step.device_computed.tolist(), step.counts.tolist(), step.prefill.tolist(), strict=True))
+        marks: list[Hashable] = []
+        for owner, digest in zip(step.owners[step.rows].tolist(), digests.tolist(), strict=True):
+            req = step.reqs[owner]
+            # A decode row whose past went unseen is in lockstep with nothing.
+            marks.append((self._last.get(req, None if step.prefill[owner] else req), chunks[owner]))
+            self._last[req] = digest
+        return marks
+
+    def forget(self) -> None:
+        self._last.clear()
