@@ -1,0 +1,120 @@
+"""Follows each step through vLLM's V2 model runner. Nothing here reads a device tensor on the host."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..tap.record import LOST_STEP, Checkpoint, Uncovered
+from ..tap.recorder import Recorder
+from ..tap.rows import Batch
+from .arrivals import arrival
+from .cache_rows import take_cache_rows
+from .points import Points
+from .seams import watch
+
+FINAL = Checkpoint("final")
+LOGITS = Checkpoint("logits", masked=True)
+
+
+def output_points(runner: Any) -> Points:
+    if not runner.is_last_pp_rank:
+        return Points()
+    if not _sees_all_logits(runner):
+        return Points([FINAL], uncovered=[Uncovered(LOGITS.name, "batch-sharded sampling splits them by request")])
+    return Points([FINAL, LOGITS])
+
+
+def _sees_all_logits(runner: Any) -> bool:
+    return runner.is_last_pp_rank and getattr(runner, "batch_sharder", None) is None
+
+
+def _has_plain_sampler(runner: Any) -> bool:
+    """Custom samplers, and some ways to verify drafts, pass over the argmax on purpose."""
+    method = getattr(runner.speculative_config, "rejection_sample_method", "standard")
+    return type(runner.sampler).__name__ == "Sampler" and method in ("standard", "block")
+
+
+class RunnerTap:
+    def __init__(self, runner: Any, recorder: Recorder, points: Points) -> None:
+        self._runner, self._recorder, self._points = runner, recorder, points
+        self._capture = recorder.capture
+        self._in_real_step = False
+        guarded = recorder.guarded
+        watch(
+            runner,
+            "execute_model",
+            before=guarded(LOST_STEP, self._enter, in_step=False),
+            after=guarded(LOST_STEP, self._after_forward),
+            failed=guarded(LOST_STEP, self._engine_failed, in_step=False),
+        )
+        watch(runner, "add_requests", after=guarded("a request's tokens", self._admit, in_step=False))
+        watch(runner, "prepare_inputs", after=guarded(LOST_STEP, self._begin, in_step=False))
+        watch(runner, "postprocess_sampled", before=guarded(LOST_STEP, self._sampled))
+        if _sees_all_logits(runner):
+            watch(runner.model_state, "compute_sample_logits", after=guarded("the logits", self._logits))
+            if hasattr(runner.sampler, "apply_sampling_params"):
+                watch(runner.sampler, "apply_sampling_params", after=guarded("the best logits", self._processed))
+
+    def _enter(self, scheduled: Any, intermediate_tensors: Any = None, dummy_run: bool = False, **_: Any) -> None:
+        self._recorder.commit()  # a step that was never sampled
+        self._in_real_step = not dummy_run and scheduled.total_num_scheduled_tokens > 0
+        if self._in_real_step:
+            self._recorder.next_step()
+        if not dummy_run:
+            self._recorder.finish(sorted({*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}))
+
+    def _admit(self, _: None, scheduled: Any) -> None:
+        for request in scheduled.scheduled_new_reqs:
+            seat = self._runner.req_states.req_id_to_index[request.req_id]
+            self._recorder.admit(seat, arrival(request, _has_plain_sampler(self._runner)))
+
+    def _begin(self, batch: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._in_real_step:
+            return
+        self._recorder.begin(
+            Batch(
+                reqs=list(batch.req_ids),
+                seats=batch.idx_mapping_np.astype(np.int64),
+                counts=np.diff(batch.query_start_loc_np[: batch.num_reqs + 1]).astype(np.int64),
+                logit_counts=np.diff(batch.cu_num_logits_np).astype(np.int64),
+                prefill=batch.is_prefilling_np.copy(),
+                computed=batch.num_computed_tokens_np.astype(np.int64),
+                padded_tokens=batch.num_tokens_after_padding,
+            )
+        )
+        for prepare in self._points.before_forward:
+            prepare()
+
+    def _after_forward(self, *args: Any, **kwargs: Any) -> None:
+        runner, capture = self._runner, self._capture
+        state = runner.execute_model_state
+        batch, slots_by_layer = state.input_batch, state.slot_mappings_by_layer
+        capture.note("tokens", batch.input_ids[: batch.num_tokens])
+        capture.note("positions", batch.positions[: batch.num_tokens])
+        capture.note("seq_lens", batch.seq_lens[: batch.num_reqs])
+        capture.note("computed", runner.req_states.num_computed_tokens.gpu.index_select(0, batch.idx_mapping))
+        for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+            if group.layer_names and group.uses_slot_mapping:
+                capture.note(f"slots{number}", slots_by_layer[group.layer_names[0]][: batch.num_tokens])
+        self._recorder.guarded("the cache rows", take_cache_rows)(capture, self._points.cache_rows, slots_by_layer)
+        if runner.is_last_pp_rank:
+            self._recorder.guarded("the final hidden state", capture.take)(FINAL.name, state.hidden_states)
+        else:
+            self._recorder.commit()
+
+    def _engine_failed(self, error: Exception) -> None:
+        if self._in_real_step:
+            self._recorder.lose(LOST_STEP, f"the engine raised {type(error).__name__}: {error}")
+
+    def _logits(self, logits: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._capture.take_logits(LOGITS.name, logits)  # now, as masks will edit them in place
+
+    def _processed(self, logits: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._capture.note_top_logits(logits)
+
+    def _sampled(self, idx_mapping: Tensor, sampled_tokens: Tensor, num_sampled: Tensor, *args: Any, **_: Any) -> None:
+        """The last word on what was sampled: these go to the client and into the next step."""
+        self._capture.note("sampled", sampled_tokens)
+        self._capture.note("num_sampled", num_sampled)
+        self._recorder.commit()

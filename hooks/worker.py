@@ -1,0 +1,121 @@
+"""The tap's life in one vLLM worker: installed when the model has loaded, armed when warm-up is over."""
+
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+from vllm.logger import init_logger
+
+from ..tap.capture import Limits
+from ..tap.folder import Folder, prepare
+from ..tap.record import Loss, Uncovered
+from ..tap.recorder import Recorder
+from ..tap.settings import Settings
+from . import support
+from .describe import engine_facts, identify
+from .seams import watch
+
+_log = init_logger("vllm.tapreport")  # under vLLM's name, to share its handlers
+_WEIGHT_UPDATES = ("reload_weights", "update_weights", "reset_weights", "add_lora")
+
+
+def _announce(message: str) -> None:
+    """Not through the log, which a user may have turned down: a tap's state must never be a guess."""
+    sys.stderr.write(f"tapreport: {message}\n")
+    sys.stderr.flush()
+
+
+class WorkerTap:
+    def __init__(self, worker: Any, settings: Settings) -> None:
+        self._worker = worker
+        self._settings = replace(settings, folder=prepare(settings.folder))
+        self._header = identify(worker, self._settings)
+        self._recorder: Recorder | None = None
+        self._refusal: str | None = "the worker loaded no model"
+        self._started = False
+        # Buffers are allocated before vLLM measures free memory and grows the KV cache to fill it.
+        watch(worker, "load_model", after=self._install)
+        watch(worker, "compile_or_warm_up_model", after=self._arm)
+        watch(worker, "shutdown", before=self._close)
+
+    def _install(self, *args: Any, **kwargs: Any) -> None:
+        if self._recorder is not None:
+            return
+        try:
+            self._refusal = support.refusal(self._worker.model_runner)
+            if self._refusal is None:
+                self._recorder = self._hook(self._worker.model_runner)
+        except Exception as error:
+            _log.exception("tapreport could not hook the model")
+            self._refusal = self._unsupported(error)
+
+    def _hook(self, runner: Any) -> Recorder:
+        # Imported late: on an unsupported vLLM these imports may fail, and that is a refusal like any other.
+        from .model import find_points
+        from .runner import RunnerTap, output_points
+
+        config, header = runner.vllm_config, self._header
+        warnings, skipped = [warning] if (warning := support.version_warning()) else [], []
+        if self._settings.level != "light" and not support.runs_python_every_step(config):
+            why = "they need --enforce-eager, so this run is recorded at light"
+            skipped.append(Uncovered(f"{self._settings.level} checkpoints", why))
+            warnings.append(f"VLLM_TAP={self._settings.level} needs --enforce-eager: recording at light instead")
+            self._settings = replace(self._settings, level="light")
+        level = self._settings.level
+        points = find_points(runner.model, config, level, header.coords.tp, first_stage=header.coords.pp == 0)
+        points.extend(output_points(runner))
+        uncovered = skipped + points.uncovered
+        header = replace(header, level=level, checkpoints=points.checkpoints, uncovered=uncovered, warnings=warnings)
+
+        limits = Limits(runner.max_num_reqs, runner.max_num_tokens, runner.decode_query_len)
+        recorder = Recorder(self._settings, header, limits, runner.device, _log)
+        for install in points.installers:
+            install(recorder)
+        RunnerTap(runner, recorder, points)
+        self._count_weight_updates(runner.model, recorder)
+        self._header = header
+        return recorder
+
+    def _count_weight_updates(self, model: Any, recorder: Recorder) -> None:
+        def count(*args: Any, **kwargs: Any) -> None:
+            recorder.weight_updates += recorder.armed
+
+        # Trainers often call the model's own loader, from a worker extension.
+        for target, method in [(model, "load_weights"), *((self._worker, name) for name in _WEIGHT_UPDATES)]:
+            if hasattr(type(target), method):
+                watch(target, method, before=count)
+
+    def _arm(self, *args: Any, **kwargs: Any) -> None:
+        if self._started:
+            return
+        self._started = True
+        self._header = replace(self._header, started=time.time())
+        if self._recorder is not None:
+            try:
+                self._header = replace(self._header, **engine_facts(self._worker.model_runner))
+            except Exception as error:
+                self._recorder, self._refusal = None, self._unsupported(error)
+        if self._recorder is None:
+            self._leave_refusal(str(self._refusal))
+            return
+        for warning in self._header.warnings:
+            _announce(f"rank {self._header.rank}: {warning}")
+        path = self._recorder.arm(self._header)
+        _announce(f"rank {self._header.rank} armed at level {self._header.level}, writing {path}")
+
+    def _leave_refusal(self, reason: str) -> None:
+        """The server goes on untapped. The file makes the report give the reason, not an empty success."""
+        _announce(f"rank {self._header.rank} is NOT RECORDING: {reason}")
+        folder = Folder(self._settings.folder, replace(self._header, checkpoints=[]), self._settings.max_bytes)
+        folder.open_segment(1, [])
+        folder.write(Loss(reason, "every step", 1, sys.maxsize).encode())
+        folder.close()
+
+    def _unsupported(self, error: Exception) -> str:
+        version = self._header.versions["vllm"]
+        return f"this model on vLLM {version} is unsupported ({type(error).__name__}: {error})"
+
+    def _close(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
