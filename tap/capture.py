@@ -75,11 +75,13 @@ class Capture:
     def take_gathered(self, names: Sequence[str], rows: Tensor, present: Tensor | None = None) -> None:
         """Fingerprints [chosen rows, checkpoints, width] for checkpoints that are sharded alike."""
         checkpoint = self._checkpoints[self._columns[names[0]]]
-        prints = fingerprint(rows.flatten(0, 1), checkpoint.shard, checkpoint.masked).unflatten(0, rows.shape[:2])
+        prints = fingerprint(rows.flatten(0, 1), checkpoint.shard, checkpoint.masked).view(*rows.shape[:2], -1)
         if present is not None:
             prints *= present[:, None, None]
         if (key := tuple(names)) not in self._column_tensors:
-            self._column_tensors[key] = upload(torch.tensor([self._columns[n] for n in key], device="cpu"), self._device)
+            self._column_tensors[key] = upload(
+                torch.tensor([self._columns[n] for n in key], device="cpu"), self._device
+            )
         self._prints.index_copy_(1, self._column_tensors[key], prints)
         if len(self._held):
             for name, vectors in zip(names, rows.index_select(0, self._held).unbind(1), strict=True):

@@ -176,7 +176,7 @@ class Step:
         return np.cumsum(self.counts) - self.counts
 
     def req_of(self, token: int) -> str:
-        return self.reqs[self.owners[token]]
+        return self.reqs[int(self.owners[token])]
 
     def encode(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "prints"}

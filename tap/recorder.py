@@ -112,4 +112,6 @@ class Recorder:
         finished, arrivals, now = self._finished, list(self._arrivals.values()), round(time.time(), 3)
         self._announced.update(self._arrivals)
         self._finished, self._arrivals = [], {}
-        self._writer.submit(Frame(self._step, now, self.weight_updates, finished, arrivals, batch, plan, numbers, vectors))
+        self._writer.submit(
+            Frame(self._step, now, self.weight_updates, finished, arrivals, batch, plan, numbers, vectors)
+        )

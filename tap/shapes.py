@@ -44,6 +44,6 @@ def _convert(name: str, hint: Any, value: Any) -> Any:
         return build(hint, value)
     if not isinstance(value, (int, float) if hint is float else origin or hint):
         raise ValueError(f"`{name}` has the wrong type")
-    if origin is list and inner[0] is not int:
+    if isinstance(value, list) and inner[0] is not int:
         return [_convert(name, inner[0], item) for item in value]
     return value

@@ -1,0 +1,74 @@
+"""What every check is given, and what it gives back."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from ...tap.record import Flags, Header, Step
+from ..findings import Coverage
+from ..runs import Run
+from ..scratch import Scratch
+from ..stream import Moment, RankStream, Record
+
+R = TypeVar("R", bound=Record)
+
+# At one checkpoint of one step, the finding that says most comes first.
+NONFINITE_FIRST = -0.2
+RANKS_NEXT = -0.1
+
+
+@dataclass(frozen=True)
+class Context(Generic[R]):
+    run: Run
+    streams: dict[int, RankStream[R]]
+    scratch: Scratch
+    req: str = ""
+    all_pairs: bool = False
+
+    def wanted(self, step: Step) -> Flags:
+        """For each of the step's requests, whether `--req` selects it."""
+        return np.array([self.req in req for req in step.reqs], bool)
+
+
+class Check(Generic[R]):
+    """Sees each step once, a replica at a time, and adds its findings to the scratch database."""
+
+    def __init__(self, context: Context[R]) -> None:
+        self.context = context
+        self.report = context.scratch.add_finding
+        self.rows = 0
+
+    def prime(self, moment: Moment[R]) -> None:
+        """Sees the step just before `--steps`, which is not to be judged."""
+
+    def see(self, moment: Moment[R]) -> None:
+        raise NotImplementedError
+
+    def coverage(self) -> list[Coverage]:
+        raise NotImplementedError
+
+
+class Reported:
+    """What has been said of each live request, so that a fault that persists is reported once."""
+
+    def __init__(self) -> None:
+        self._said: dict[str, set[object]] = {}
+
+    def update(self, moment: Moment[Step]) -> None:
+        for req in next(iter(moment.records.values())).finished:
+            self._said.pop(req, None)
+
+    def has(self, req: str, what: object = None) -> bool:
+        return what in self._said.get(req, ())
+
+    def is_new(self, req: str, what: object = None) -> bool:
+        """Also marks it as said."""
+        new = not self.has(req, what)
+        self._said.setdefault(req, set()).add(what)
+        return new
+
+
+def deeper(header: Header) -> str | None:
+    """The advice for a fault that lies somewhere between two checkpoints."""
+    return None if header.level == "deep" else "record with VLLM_TAP=deep and --enforce-eager to see inside the layer"

@@ -1,0 +1,44 @@
+"""Says which layers, checkpoints and rows have no fingerprints, so that "clean" is not taken to cover them."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from ...tap.record import Step
+from ..findings import Coverage
+from ..phrases import count, listed
+from ..stream import Moment
+from .base import Check, Context
+from .order import Order
+
+
+class BlindSpots(Check[Step]):
+    def __init__(self, context: Context[Step]) -> None:
+        super().__init__(context)
+        self._order = Order(context.run.headers)
+        self._steps = 0  # those with fingerprinted rows
+        self._fired = np.zeros(len(self._order.checkpoints), np.int64)
+        self._bare_rows = 0
+
+    def see(self, moment: Moment[Step]) -> None:
+        lead = next(iter(moment.records.values()))
+        wanted = self.context.wanted(lead)[lead.owners]
+        self._bare_rows += int(wanted.sum() - wanted[lead.rows].sum())
+        if len(lead.rows):
+            self._steps += 1
+            fired = [self._order.spread(rank, s.prints.hashes.any(0), False) for rank, s in moment.records.items()]
+            self._fired += np.logical_or.reduce(fired)
+
+    def coverage(self) -> list[Coverage]:
+        reasons: dict[str, dict[str, None]] = defaultdict(dict)
+        for header in self.context.run.headers.values():
+            for uncovered in header.uncovered:
+                reasons[uncovered.why][uncovered.what] = None
+        for checkpoint, fired in zip(self._order.checkpoints, self._fired.tolist(), strict=True):
+            if fired < self._steps:
+                reasons[f"not taken in {self._steps - fired:,} of {count(self._steps, 'step')}"][checkpoint.name] = None
+        spots = [Coverage("checkpoints", False, reason=f"{listed(whats)}: {why}") for why, whats in reasons.items()]
+        if self._bare_rows:
+            why = f"VLLM_TAP_ROWS or VLLM_TAP_REQ left {count(self._bare_rows, 'row')} without fingerprints"
+            spots.append(Coverage("rows", False, reason=why))
+        return spots

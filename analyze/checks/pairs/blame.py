@@ -1,0 +1,50 @@
+"""Which of two twins that split is the wrong one. Often the tap cannot tell."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....tap.prints import Floats
+from .comparison import Comparison, Twin
+from .index import Batch
+
+_SLACK = 1.25  # how far outside its neighbours' range a healthy norm may fall
+
+
+@dataclass(frozen=True)
+class Blame:
+    twin: Twin
+    other: Twin
+    why: str | None  # None: a guess
+
+
+def blame(pair: Comparison, rank: int, place: int, previous: Batch | None) -> Blame:
+    first, second = pair.first, pair.second
+    sides = [(first, second, pair.counterparts[rank]), (second, first, rank)]
+    if pair.outvoted:
+        return Blame(second, first, "its other twins agree with each other")
+    if np.isinf(pair.apart[place]):
+        counts = [pair.order.spread(r, t.batch.steps[r].prints.nonfinite[t.row], 0)[place] for t, _, r in sides]
+        return Blame(*sides[int(counts[1] > counts[0])][:2], "its values there are not finite")
+
+    norms = [float(_norms(pair, twin.batch, its_rank, place)[twin.row]) for twin, _, its_rank in sides]
+    usual = _usual_norms(pair, rank, place, previous)
+    if len(usual) > 1:
+        strays = [not usual.min() / _SLACK <= norm <= usual.max() * _SLACK for norm in norms]
+        if strays[0] != strays[1]:
+            side = strays.index(True)
+            return Blame(*sides[side][:2], f"its norm there is {norms[side] / np.median(usual):.2g} times the usual")
+    # Decode rests on the cache and on graphs, and prefill is the second opinion.
+    return Blame(first, second, None) if first.phase < second.phase else Blame(second, first, None)
+
+
+def _norms(pair: Comparison, batch: Batch, rank: int, place: int) -> Floats:
+    return np.asarray(pair.order.spread(rank, batch.steps[rank].prints.sketches["norm"], 0)[:, place], np.float64)
+
+
+def _usual_norms(pair: Comparison, rank: int, place: int, previous: Batch | None) -> Floats:
+    """The checkpoint's norms on the other rows of this step and the one before."""
+    key = pair.second.batch.lead.keys[pair.second.row]
+    batches = [batch for batch in (pair.second.batch, previous) if batch and rank in batch.steps]
+    norms = np.concatenate([_norms(pair, batch, rank, place)[batch.lead.keys != key] for batch in batches])
+    return np.asarray(norms[norms > 0])

@@ -1,0 +1,158 @@
+"""Finds each row's twins, in its batch and before it, and judges where they split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+
+from ....tap.noise import Noise
+from ....tap.record import Step
+from ....tap.twins import Lineage, twins_in
+from ...findings import Coverage
+from ...phrases import count
+from ...scratch import PairStep
+from ...stream import Moment
+from ..base import Check, Context, Reported
+from ..order import Order
+from .blame import blame
+from .comparison import Comparison, Twin
+from .index import Batch, First, Index
+from .wording import split_finding
+
+_BROKEN = "broken"  # said of a request that has split from a twin. What follows is a consequence.
+
+
+class Pairs(Check[Step]):
+    def __init__(self, context: Context[Step]) -> None:
+        super().__init__(context)
+        self._headers = context.run.headers
+        self._order = Order(self._headers)
+        self._index = Index(context)
+        self._lineage = Lineage()
+        self._reported = Reported()
+        self._previous: Batch | None = None
+        self._identical = self._unkeyed = 0
+        self._unjudged: Counter[str] = Counter()
+
+    def prime(self, moment: Moment[Step]) -> None:
+        self._previous = batch = Batch.of(moment.records)
+        self._lineage.forget()
+        self._lineage.advance(batch.lead, batch.digests)
+
+    def see(self, moment: Moment[Step]) -> None:
+        self._reported.update(moment)
+        batch = Batch.of(moment.records)
+        lead = batch.lead
+        if self._previous is None or self._previous.lead.step != moment.step - 1:
+            self._lineage.forget()
+        marks = self._lineage.advance(lead, batch.digests)
+        self._unkeyed += int(((lead.keys == 0) & self.context.wanted(lead)[lead.owners[lead.rows]]).sum())
+        comparisons: list[Comparison] = []
+        new_rows = []
+        for key, rows in twins_in(lead).items():
+            spokesman = rows[0] if len(rows) == 1 else self._within_batch(batch, rows, marks, comparisons)
+            if first := self._index.lookup(key, lead.weights):
+                comparisons += self._against_first(first, Twin(batch, spokesman))
+            else:
+                new_rows.append(spokesman)
+        # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
+        judged = [(self._culprit(pair), pair) for pair in comparisons]
+        for culprit, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
+            self._report_split(pair, culprit)
+        self._index.add(moment, batch, [(row, self._is_broken(batch.req(row))) for row in new_rows])
+        self._previous = batch
+
+    def coverage(self) -> list[Coverage]:
+        detail = f"{count(self.rows, 'row')} against a twin, {self._identical:,} of them bit-identical"
+        otherwise = "no two rows share a token prefix: send the same request twice"
+        spots = [f"{count(rows, 'row')} that differ from a twin: {why}" for why, rows in self._unjudged.items()]
+        if self._unkeyed:
+            spots.append(f"{count(self._unkeyed, 'row')} whose earlier tokens were not recorded")
+        unchecked = [Coverage("twin_rows", False, reason=spot) for spot in spots]
+        return [Coverage.of("pairs", self.rows, detail, otherwise), *unchecked]
+
+    def _within_batch(self, batch: Batch, rows: list[int], marks: list[Hashable], found: list[Comparison]) -> int:
+        """Compares a prefix's rows with each other, and returns the one that most agree with."""
+        votes = Counter(batch.digests[rows].tolist())
+        rows = sorted(rows, key=lambda row: (self._is_broken(batch.req(row)), -votes[int(batch.digests[row])]))
+        cohorts = defaultdict(list)
+        for row in rows:
+            cohorts[marks[row]].append(row)
+        # With a pipeline stage missing, a split may have begun out of sight and grown.
+        stages = {self._headers[rank].coords.pp for rank in batch.steps}
+        whole = stages == set(range(len(stages)))
+        for row in rows[1:]:
+            leader = cohorts[marks[row]][0]
+            partner = rows[0] if leader == row else leader
+            mine, theirs = int(batch.digests[row]), int(batch.digests[partner])
+            first, second = Twin(batch, partner), Twin(batch, row)
+            if mine == theirs:
+                self._count_identical(first.req, first.step, second)
+            else:
+                lockstep, outvoted = whole and partner == leader, votes[theirs] > votes[mine]
+                found += self._compare(Comparison(first, second, self._headers, self._order, lockstep, outvoted))
+        return rows[0]
+
+    def _against_first(self, first: First, twin: Twin) -> list[Comparison]:
+        if not self._wanted(first.req, twin.req):
+            return []
+        if first.digest == int(twin.batch.digests[twin.row]):
+            self._count_identical(first.req, first.step, twin)
+            return []
+        earlier = Twin(self._index.load(first.batch), first.row)
+        counted = self._compare(Comparison(earlier, twin, self._headers, self._order))
+        return [] if first.suspect else counted
+
+    def _compare(self, pair: Comparison) -> list[Comparison]:
+        """Counts and lists the comparison, and returns it if the rows differ."""
+        first, second = pair.first, pair.second
+        if not self._wanted(first.req, second.req) or not pair.compared:
+            return []
+        differing = self._order.differing(pair.apart)
+        self.rows += 1
+        self._identical += not differing
+        if self.context.all_pairs:
+            facts = next(iter(differing), None), len(differing), pair.compared, float(np.nanmax(pair.apart))
+            self.context.scratch.add_pair(PairStep(second.step, second.pos, second.req, first.req, first.step, *facts))
+        return [pair] if differing else []
+
+    def _count_identical(self, req: str, step: int, twin: Twin) -> None:
+        if not self._wanted(req, twin.req) or not twin.batch.digests[twin.row]:
+            return
+        self.rows += 1
+        self._identical += 1
+        if self.context.all_pairs:
+            compared = Comparison(twin, twin, self._headers, self._order).compared
+            self.context.scratch.add_pair(PairStep(twin.step, twin.pos, twin.req, req, step, None, 0, compared, 0.0))
+
+    def _noise(self, pair: Comparison) -> Noise:
+        return Noise.of(next(iter(self._headers.values())), pair.second.batch.lead.weights)
+
+    def _culprit(self, pair: Comparison) -> int | None:
+        return self._noise(pair).culprit(pair.apart, pair.lockstep)
+
+    def _report_split(self, pair: Comparison, culprit: int | None) -> None:
+        first, second, noise = pair.first, pair.second, self._noise(pair)
+        if self._is_broken(first.req) or self._is_broken(second.req):
+            return
+        if culprit is None:
+            if noise.caveat and np.nanmax(pair.apart) > noise.tight:
+                self._unjudged[noise.caveat] += 1
+            if self._reported.has(first.req, ("twin", second.req)) or not self._reported.is_new(
+                second.req, ("twin", first.req)
+            ):
+                return
+        place = int((pair.apart > 0).argmax()) if culprit is None else culprit
+        ranks = [rank for rank, apart in pair.by_rank.items() if apart[place] >= pair.apart[place] / 4]
+        blamed = None if culprit is None else blame(pair, ranks[0], place, self._previous)
+        if blamed:
+            for twin in (second, first) if blamed.twin is first or not pair.outvoted else (second,):
+                self._reported.is_new(twin.req, _BROKEN)
+        folder = self.context.run.pieces[ranks[0]][0].path.parent
+        self.report(split_finding(pair, place, ranks, noise, blamed, folder), place)
+
+    def _is_broken(self, req: str) -> bool:
+        return self._reported.has(req, _BROKEN)
+
+    def _wanted(self, req: str, other: str) -> bool:
+        return self.context.req in req or self.context.req in other

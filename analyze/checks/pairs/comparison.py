@@ -1,0 +1,71 @@
+"""Two twin rows, measured against each other on every rank."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ....tap.prints import Floats, distances
+from ....tap.record import Header
+from ..order import Order
+from .index import Batch
+
+
+@dataclass(frozen=True)
+class Twin:
+    batch: Batch
+    row: int
+
+    @property
+    def req(self) -> str:
+        return self.batch.req(self.row)
+
+    @property
+    def step(self) -> int:
+        return self.batch.lead.step
+
+    @property
+    def pos(self) -> int:
+        return int(self.batch.lead.positions[self.batch.lead.rows[self.row]])
+
+    @property
+    def phase(self) -> str:
+        lead = self.batch.lead
+        return "prefill" if lead.prefill[lead.owners[lead.rows[self.row]]] else "decode"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    first: Twin  # the earlier one, or the one that the majority agrees with
+    second: Twin
+    headers: dict[int, Header]
+    order: Order
+    lockstep: bool = False
+    outvoted: bool = False  # `second` stands against two or more that agree
+
+    @cached_property
+    def counterparts(self) -> dict[int, int]:
+        """For each of the second's ranks, the first's rank with the same shard. They differ across replicas."""
+        by_seat = {self._seat(rank): rank for rank in self.first.batch.steps}
+        return {rank: by_seat[self._seat(rank)] for rank in self.second.batch.steps if self._seat(rank) in by_seat}
+
+    @cached_property
+    def by_rank(self) -> dict[int, Floats]:
+        result = {}
+        for rank, counterpart in self.counterparts.items():
+            a, b = self.first.batch.steps[counterpart].prints, self.second.batch.steps[rank].prints
+            result[rank] = self.order.spread(rank, distances(a, self.first.row, b, self.second.row), np.nan)
+        return result
+
+    @cached_property
+    def apart(self) -> Floats:
+        """The largest distance on any rank, for each checkpoint."""
+        return np.asarray(np.fmax.reduce([np.full(len(self.order.checkpoints), np.nan), *self.by_rank.values()]))
+
+    @property
+    def compared(self) -> int:
+        return int((~np.isnan(self.apart)).sum())
+
+    def _seat(self, rank: int) -> tuple[int, int, int]:
+        header = self.headers[rank]
+        return header.coords.pp, header.coords.tp, len(header.checkpoints)

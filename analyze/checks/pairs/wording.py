@@ -1,0 +1,81 @@
+"""A split between twins, as a finding."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from ....tap.noise import Noise
+from ...findings import Finding
+from ...phrases import count, percent, ranks_named
+from ..base import deeper
+from .blame import Blame
+from .comparison import Comparison, Twin
+
+
+def split_finding(
+    pair: Comparison, place: int, ranks: list[int], noise: Noise, blamed: Blame | None, folder: Path
+) -> Finding:
+    """A fault if a twin is `blamed`, and otherwise a note."""
+    twin, other = (blamed.twin, blamed.other) if blamed else (pair.second, pair.first)
+    where, differing = pair.order.locate(place, ~np.isnan(pair.apart)), pair.order.differing(pair.apart)
+    size, largest = float(pair.apart[place]), float(np.nanmax(pair.apart))
+    through = f"agree through {where['last_good']}, then " if where["last_good"] else ""
+    measured = sum(not np.isnan(apart[place]) for apart in pair.by_rank.values())
+    some_ranks = f" on {ranks_named(ranks)}" if len(ranks) < measured else ""
+    sentences = [
+        f"{_name(pair.first, pair.second)} and {_name(pair.second, pair.first)} {through}"
+        f"differ by {percent(size)}{some_ranks}{_allowance(pair, size, noise) if blamed else ''}.",
+        f"{len(differing)} of {count(pair.compared, 'checkpoint')} differ, by at most {percent(largest)}.",
+    ]
+    if blamed:
+        told = f"{twin.req} looks wrong: {blamed.why}." if blamed.why else "The tap cannot tell which one is wrong."
+        sentences.append(told)
+    elif noise.caveat and largest > noise.tight:
+        sentences.append(f"That cannot be told from rounding here, because {noise.caveat}.")
+    else:
+        sentences.append("That is within rounding.")
+    rank = ranks[0] if twin is pair.second else pair.counterparts[ranks[0]]
+    return Finding(
+        "pair_split",
+        "fault" if blamed else "note",
+        f"twins {'split' if blamed else 'round differently'} at {where['checkpoint']}",
+        " ".join(sentences),
+        step=twin.step,
+        rank=rank,
+        ranks=ranks,
+        req=twin.req,
+        other_req=other.req,
+        pos=twin.pos,
+        evidence={
+            "distance": size,
+            "largest_distance": largest,
+            "differing": len(differing),
+            "compared": pair.compared,
+            "checkpoints": differing[:40],
+            "other_step": other.step,
+            "lockstep": pair.lockstep,
+        },
+        next=_next_command(pair, twin, other, rank, folder) if blamed else None,
+        **where,
+    )
+
+
+def _name(twin: Twin, other: Twin) -> str:
+    return twin.req if twin.batch is other.batch else f"{twin.req} ({twin.phase}, step {twin.step})"
+
+
+def _allowance(pair: Comparison, size: float, noise: Noise) -> str:
+    if np.isinf(size):
+        return ""
+    if pair.lockstep and size == pair.apart[(pair.apart > 0).argmax()]:
+        return f" (rounding here stays under {percent(noise.tight)})"
+    return f" (rounding here stays under {percent(noise.gross)} at every checkpoint)"
+
+
+def _next_command(pair: Comparison, twin: Twin, other: Twin, rank: int, folder: Path) -> str | None:
+    dumps = [step.dump if (step := each.batch.steps.get(rank)) else None for each in (twin, other)]
+    if not all(dumps):
+        return deeper(pair.headers[rank])
+    paths = [str(folder / Path(str(dump)).name) for dump in dumps]
+    return shlex.join(["tapreport", "compare", *paths, "--pos", str(twin.pos), "--req", twin.req, "--req", other.req])

@@ -1,0 +1,118 @@
+"""Accounts for what a tap should hold and does not: ranks, steps, lines, and what the recorder lost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..tap.record import LOST_DUMP, Loss
+from ..tap.steps import StepRange
+from .findings import INPUTS, Finding
+from .phrases import count, ranks_named, steps_named
+from .runs import Run, Tap
+from .scratch import Scratch
+from .stream import Moment, RankStream
+
+# A record is on disk within a second of its step, so this much lag is a tap still being written.
+_RAGGED_SECONDS = 1.0
+_RAGGED_STEPS = 3
+
+
+@dataclass
+class _Progress:
+    last: int  # the last step seen
+    absent_since: float | None = None  # the time of the first step that others have and this rank has not
+
+
+class Completeness:
+    """Follows one replica."""
+
+    def __init__(self, scratch: Scratch, ranks: list[int], steps: StepRange) -> None:
+        self._scratch, self._steps = scratch, steps
+        self._progress = {rank: _Progress(max(steps.first or 1, 1) - 1) for rank in ranks}
+        self._last_time = 0.0
+
+    def see(self, moment: Moment[Any]) -> None:
+        self._last_time = next(iter(moment.records.values())).time
+        gaps: dict[int, list[int]] = {}
+        for rank, progress in self._progress.items():
+            if rank in moment.records:
+                if moment.step > progress.last + 1:
+                    gaps.setdefault(progress.last + 1, []).append(rank)
+                progress.last, progress.absent_since = moment.step, None
+            elif progress.absent_since is None:
+                progress.absent_since = self._last_time
+        for first, ranks in gaps.items():
+            self._missing(ranks, first, moment.step - 1)
+
+    def finish(self, streams: dict[int, RankStream[Any]]) -> None:
+        goes_on = any(stream.goes_on for stream in streams.values())
+        end = (self._steps.last or 0) if goes_on else max((p.last for p in self._progress.values()), default=0)
+        for rank, progress in self._progress.items():
+            if progress.last >= end:
+                continue
+            lag = self._last_time - (progress.absent_since or 0)
+            if not goes_on and progress.last and (end - progress.last <= _RAGGED_STEPS or lag <= _RAGGED_SECONDS):
+                message = (
+                    f"Its file stops before {steps_named(progress.last + 1, end)}, as one still being written does."
+                )
+                note = Finding("ragged_end", "note", "a rank ends early", message, step=progress.last + 1, rank=rank)
+                self._scratch.add_finding(note, INPUTS)
+            else:
+                self._missing([rank], progress.last + 1, end)
+        for rank, stream in streams.items():
+            for path, skipped in stream.skipped.items():
+                damaged = f", {skipped.damaged:,} of them damaged or out of order" if skipped.damaged else ""
+                message = f"Skipped {count(skipped.count, 'line')} of {path}, from line {skipped.first_line}{damaged}."
+                self._scratch.add_finding(_skipped(message, skipped.count, rank, bool(skipped.damaged)), INPUTS)
+
+    def _missing(self, ranks: list[int], first: int, last: int) -> None:
+        everyone = len(ranks) == len(self._progress)
+        finding = Finding(
+            "missing_steps",
+            "note",
+            "steps are missing",
+            f"There is no record of {steps_named(first, last)} on {ranks_named(ranks)}."
+            + (" The recorder may have dropped them, or VLLM_TAP_MAX_MB removed them." if everyone else ""),
+            step=first,
+            rank=ranks[0] if len(ranks) == 1 else None,
+            ranks=ranks,
+            evidence={"last_step": last},
+            missing_evidence=True,
+        )
+        self._scratch.add_finding(finding, INPUTS)
+
+
+def missing_rank(rank: int) -> Finding:
+    message = f"This run has no file for rank {rank}. Copy every host's tap-rank*.jsonl into one folder."
+    return Finding("missing_rank", "note", "a rank is missing", message, rank=rank, missing_evidence=True)
+
+
+def recorder_error(rank: int, loss: Loss) -> Finding:
+    when = f" {loss.count:,} times in {steps_named(loss.step, loss.last_step)}" if loss.count > 1 else ""
+    return Finding(
+        "recorder_error",
+        "note",
+        f"the recorder lost {loss.lost}",
+        f"Rank {rank} lost {loss.lost}{when}: {loss.err}",
+        step=loss.step,
+        rank=rank,
+        evidence={"count": loss.count},
+        missing_evidence=loss.lost != LOST_DUMP,
+    )
+
+
+def file_notes(tap: Tap, run: Run | None) -> list[Finding]:
+    notes = [
+        _skipped(f"Skipped {count(lines, 'line')} at the start of {path}.", lines, None, False)
+        for path, lines in tap.stray_lines.items()
+        if run and any(piece.path == path for pieces in run.pieces.values() for piece in pieces)
+    ]
+    for path in tap.unusable:
+        message = f"{path} {'has no line that is a tap record' if path in tap.stray_lines else 'is empty'}."
+        notes.append(Finding("unusable_file", "note", "a file holds no records", message, missing_evidence=True))
+    return notes
+
+
+def _skipped(message: str, lines: int, rank: int | None, damaged: bool) -> Finding:
+    evidence = {"lines": lines}
+    title = "lines were skipped"
+    return Finding("skipped_lines", "note", title, message, rank=rank, evidence=evidence, missing_evidence=damaged)

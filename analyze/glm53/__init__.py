@@ -1,0 +1,12 @@
+"""Taps of the glm53 recorder. They hold hashes only, and that recorder has judged twins and caches itself."""
+
+from ..checks.base import Check
+from .events import Events
+from .pairs import Pairs
+from .ranks import Ranks
+from .record import Glm53Step, decode
+from .tokens import Tokens
+
+CHECKS: list[type[Check[Glm53Step]]] = [Pairs, Events, Ranks, Tokens]
+
+__all__ = ["CHECKS", "decode"]

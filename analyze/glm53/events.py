@@ -1,0 +1,99 @@
+"""The events that the glm53 recorder wrote, and its sampler's picks."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from ..checks.base import Check, Context
+from ..findings import INPUTS, SAMPLING, Coverage, Finding, Severity
+from ..phrases import count, ranks_named
+from ..stream import Moment
+from .record import Fields, Glm53Step, layer_of
+
+Placed = tuple[Finding, int]
+
+
+class Events(Check[Glm53Step]):
+    def __init__(self, context: Context[Glm53Step]) -> None:
+        super().__init__(context)
+        self._picks = 0
+
+    def see(self, moment: Moment[Glm53Step]) -> None:
+        req = self.context.req
+        self.rows += max(step.wanted_rows(req) for step in moment.records.values())
+        self._picks += max(sum(req in pick["req"] for pick in step.sample) for step in moment.records.values())
+        alike: dict[str, tuple[Placed, list[int]]] = {}
+        for rank, step in moment.records.items():
+            found = [_event(step, kind, event) for kind, events in step.events.items() for event in events]
+            for placed in found + [placed for pick in step.sample for placed in _pick(step, pick)]:
+                if placed[0].req is None or req in placed[0].req:
+                    alike.setdefault(repr(placed), (placed, []))[1].append(rank)
+        for (finding, place), ranks in alike.values():
+            message = f"On {ranks_named(ranks)}: {finding.message}"
+            self.report(replace(finding, step=moment.step, rank=ranks[0], ranks=ranks, message=message), place)
+
+    def coverage(self) -> list[Coverage]:
+        watched = f"the recorder's own watch on counters, plans, states and cache rows, over {count(self.rows, 'row')}"
+        picks = f"{count(self._picks, 'pick')}; the tap has no sampling settings, so a miss is a note"
+        return [
+            Coverage.of("events", self.rows, watched, "no rows"),
+            Coverage.of("sampler", self._picks, picks, "no token was sampled"),
+            Coverage("nonfinite", False, reason="a glm53 tap holds only hashes; just the sampler's gap can show a NaN"),
+        ]
+
+
+def _event(step: Glm53Step, kind: str, event: Any) -> Placed:
+    if kind == "err":
+        return Finding("recorder_error", "note", "the recorder failed", str(event), missing_evidence=True), INPUTS
+    if kind == "host_dev_mismatch":
+        return _counters(step, str(event)), INPUTS
+    fields = event if isinstance(event, dict) else {"event": event}
+    req, checkpoint = fields.get("req"), fields.get("cp")
+    layer = layer_of(checkpoint)
+    severity: Severity = "fault"
+    if kind == "plan_mismatch":
+        planned, valid = fields.get("planned"), fields.get("valid")
+        if isinstance(planned, int) and isinstance(valid, int) and planned >= valid:
+            severity = "note"  # the plan is an upper bound
+        title = f"the attention plan is {'longer' if severity == 'note' else 'shorter'} than the row's valid count"
+        message = f"{req} has {planned} tokens planned and {valid} valid at {checkpoint}."
+    elif kind == "state_changed":
+        title = f"recurrent state changed between steps at {checkpoint}"
+        message = f"state {fields.get('state')} of {req} is not what its last step left."
+    else:
+        named = fields.get("layer")
+        layer = named if isinstance(named, int) else layer_of(f"L{named}") or layer_of(str(named))
+        checkpoint = next((name for name in step.cps if name.startswith(f"L{layer}.mla.cache_reread")), None)
+        title = f"a cache row changed between steps in layer {named if layer is None else layer}"
+        message = f"slot {fields.get('slot')} of {req} is not what was written there."
+    where: Fields = {"req": req and str(req), "pos": fields.get("pos"), "layer": layer, "checkpoint": checkpoint}
+    return Finding(kind, severity, title, message, evidence=fields, **where), step.place_of(checkpoint)
+
+
+def _counters(step: Glm53Step, req: str) -> Finding:
+    row = step.row_of(req)
+    host, device = row.get("nc_host"), row.get("nc_dev")
+    # With drafts in flight, the host's count is only an upper bound.
+    optimistic = step.has_extra_tokens and isinstance(host, int) and isinstance(device, int) and host > device
+    message = f"for {req}, the host counts {host} computed tokens and the device {device}."
+    return Finding(
+        "host_dev_mismatch",
+        "note" if optimistic else "fault",
+        "host and device counters disagree",
+        message + (" That is healthy if the server speculates." if optimistic else ""),
+        req=req,
+        pos=row.get("pos"),
+        evidence={"host": host, "device": device},
+    )
+
+
+def _pick(step: Glm53Step, pick: Fields) -> list[Placed]:
+    req, sampled, argmax, gap = pick["req"], pick.get("sampled"), pick.get("argmax"), pick.get("gap")
+    found = []
+    if isinstance(gap, float) and math.isnan(gap):
+        message = f"the gap between the two best logits of {req} is NaN."
+        found.append(Finding("nonfinite", "fault", "the logits are not finite", message, checkpoint="logits"))
+    if sampled is not None and sampled != argmax:
+        message = f"{req} got token {sampled}, and its argmax was {argmax}. That is a fault only if it was greedy."
+        found.append(Finding("sampler", "note", "a request did not get its argmax", message, evidence=pick))
+    return [(replace(finding, req=req, pos=step.row_of(req).get("pos")), SAMPLING) for finding in found]

@@ -1,0 +1,63 @@
+"""The twin comparisons that the glm53 recorder made, on every rank."""
+
+from ..checks.base import Check, Context
+from ..findings import Coverage, Finding
+from ..phrases import count, listed, ranks_named
+from ..scratch import PairStep
+from ..stream import Moment
+from .record import Fields, Glm53Step, layer_of
+
+
+class Pairs(Check[Glm53Step]):
+    def __init__(self, context: Context[Glm53Step]) -> None:
+        super().__init__(context)
+        self._split: set[tuple[str, str]] = set()
+
+    def see(self, moment: Moment[Glm53Step]) -> None:
+        views: dict[tuple[str, str, int | None], list[tuple[int, int, Fields]]] = {}
+        for rank, step in moment.records.items():
+            for pair in step.pairs:
+                if self.context.req in pair["a"] or self.context.req in pair["b"]:
+                    place = step.place_of(pair["first_diff"]) if pair.get("first_diff") else len(step.cps) + 1
+                    views.setdefault((pair["a"], pair["b"], pair.get("pos")), []).append((place, rank, pair))
+        for (a, b, pos), by_rank in views.items():
+            place, rank, pair = min(by_rank, key=lambda view: view[:2])
+            self.rows += bool(pair.get("ncp", 1))
+            if self.context.all_pairs:
+                facts = pair.get("first_diff"), pair.get("ndiff"), pair.get("ncp")
+                self.context.scratch.add_pair(PairStep(moment.step, pos, b, a, moment.step, *facts))
+            if pair.get("first_diff") and (a, b) not in self._split:
+                self._split.add((a, b))
+                ranks = [view[1] for view in by_rank if view[0] == place]
+                self.report(_explain(moment.records[rank], pair, place, ranks), place)
+
+    def coverage(self) -> list[Coverage]:
+        detail = f"{count(self.rows, 'row')} against a twin in the same batch, by hash"
+        return [Coverage.of("pairs", self.rows, detail, "the recorder compared no twins")]
+
+
+def _explain(step: Glm53Step, pair: Fields, place: int, ranks: list[int]) -> Finding:
+    first, differing, size = str(pair["first_diff"]), pair.get("diffs") or [], pair.get("first_diff_nbytes_ne")
+    last_good = list(step.cps)[place - 1] if 0 < place < len(step.cps) else None
+    message = (
+        f"{pair['a']} and {pair['b']} {f'agree through {last_good}, then ' if last_good else ''}differ"
+        f"{'' if size is None else f' in {size} bytes'} on {ranks_named(ranks)}. "
+        f"{pair.get('ndiff')} of {pair.get('ncp')} checkpoints differ{': ' if differing else ''}{listed(differing)}. "
+        "This tap holds only hashes, so it cannot say by how much, or which twin is wrong."
+    )
+    return Finding(
+        "pair_split",
+        "fault",
+        f"twins split at {first}",
+        message,
+        step=step.step,
+        rank=ranks[0],
+        ranks=ranks,
+        req=pair["b"],
+        other_req=pair["a"],
+        pos=pair.get("pos"),
+        layer=layer_of(first),
+        checkpoint=first,
+        last_good=last_good,
+        evidence={"differing": pair.get("ndiff"), "compared": pair.get("ncp"), "bytes": size, "checkpoints": differing},
+    )

@@ -1,0 +1,25 @@
+"""Collects each request's timeline from the lowest rank."""
+
+from ..checks.base import Check
+from ..findings import Coverage
+from ..scratch import Token
+from ..stream import Moment
+from .record import Glm53Step
+
+
+class Tokens(Check[Glm53Step]):
+    def see(self, moment: Moment[Glm53Step]) -> None:
+        step = next(iter(moment.records.values()))
+        positions = {row["req"]: row.get("pos") for row in step.rows}
+        gaps = {pick["req"]: pick.get("gap") for pick in step.sample}
+        self.context.scratch.add_tokens(
+            [
+                (req, Token(step.step, positions.get(req), token, gaps.get(req)))
+                for req, fed in step.fed.items()
+                for token in (fed if isinstance(fed, list) else [fed])
+                if isinstance(token, int)
+            ]
+        )
+
+    def coverage(self) -> list[Coverage]:
+        return []

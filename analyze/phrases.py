@@ -1,0 +1,32 @@
+"""Small pieces of English for messages."""
+
+import math
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def ranks_named(ranks: list[int]) -> str:
+    return f"rank{'' if len(ranks) == 1 else 's'} {listed(ranks)}"
+
+
+def steps_named(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def percent(fraction: float) -> str:
+    """A distance between fingerprints, which cannot resolve less than 0.03%."""
+    if math.isinf(fraction):
+        return "non-finite values"
+    if fraction < 3e-4:
+        return "under 0.03%"
+    return f"{fraction:.0%}" if fraction >= 0.095 else f"{fraction * 100:.2g}%"

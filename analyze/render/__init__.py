@@ -1,0 +1,1 @@
+"""Text and JSON: two renderings of the same findings."""

@@ -1,0 +1,136 @@
+"""Runs every check over one run of a tap, in one pass."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from ..tap.record import Loss
+from ..tap.steps import StepRange
+from . import checks, glm53
+from .checks.base import Check, Context
+from .completeness import Completeness, file_notes, missing_rank, recorder_error
+from .findings import INPUTS, Coverage, Finding, Verdict
+from .phrases import steps_named
+from .runs import Run, open_tap
+from .scratch import Scratch, Timeline
+from .stream import RankStream, side_by_side
+from .tokenizer import Decode, find_decoder
+
+
+@dataclass(frozen=True)
+class Query:
+    steps: StepRange = StepRange()  # noqa: RUF009 (it is frozen)
+    req: str = ""
+    run: str | None = None
+    all_pairs: bool = False
+    tokenizer: str | None = None
+
+
+@dataclass
+class Span:
+    """The steps that were read."""
+
+    first: int | None = None
+    last: int | None = None
+    count: int = 0
+
+    def add(self, step: int) -> None:
+        self.first = step if self.first is None else min(self.first, step)
+        self.last = max(self.last or step, step)
+        self.count += 1
+
+
+@dataclass(frozen=True)
+class Report:
+    """Its findings, pairs and timelines are read from the scratch database as they are rendered."""
+
+    query: Query
+    run: Run | None
+    other_runs: list[Run]
+    span: Span
+    checks: list[Coverage]
+    scratch: Scratch
+    decode: Decode | None = None
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if any(finding.severity == "fault" for finding in self.scratch.findings()):
+            return Verdict.FAULT
+        complete = not any(finding.missing_evidence for finding in self.scratch.findings())
+        return Verdict.CLEAN if complete and any(check.ran for check in self.checks) else Verdict.INCONCLUSIVE
+
+    def findings(self) -> Iterator[Finding]:
+        return map(self._with_parting, self.scratch.findings())
+
+    def timelines(self) -> Iterator[Timeline]:
+        return map(self.scratch.timeline, self.scratch.requests(self.query.req))
+
+    def _with_parting(self, finding: Finding) -> Finding:
+        """Where twins' tokens part is known only once the whole tap is read."""
+        if finding.req is None or finding.other_req is None:
+            return finding
+        if not (parting := self.scratch.parting(finding.req, finding.other_req, finding.pos or 0)):
+            return finding
+        pos, *tokens = parting
+        mine, theirs = (json.dumps(self.decode([t]), ensure_ascii=False) if self.decode else t for t in tokens)
+        sentence = f" Their tokens part at position {pos + 1}: {finding.req} has {mine} against {theirs}."
+        evidence = finding.evidence | {"tokens_part_at": pos + 1}
+        return replace(finding, message=finding.message + sentence, evidence=evidence)
+
+
+def build_report(path: Path, query: Query) -> Report:
+    tap, scratch, span = open_tap(path), Scratch(), Span()
+    run = tap.choose(query.run)
+    decode = find_decoder(run.header if run else None, query.tokenizer)
+    for note in file_notes(tap, run):
+        scratch.add_finding(note, INPUTS)
+    coverage = _check_run(run, query, scratch, span) if run else [Coverage("steps", False, reason="no records")]
+    return Report(query, run, [other for other in tap.runs if other is not run], span, coverage, scratch, decode)
+
+
+def _check_run(run: Run, query: Query, scratch: Scratch, span: Span) -> list[Coverage]:
+    def on_loss(rank: int, loss: Loss) -> None:
+        if query.steps.overlaps(loss.step, loss.last_step):
+            scratch.add_finding(recorder_error(rank, loss), INPUTS)
+
+    dialect: Any = checks if run.header else glm53
+    steps = query.steps
+    with_primer = replace(steps, first=steps.first - 1) if steps.first else steps
+    streams: dict[int, RankStream[Any]] = {
+        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank))
+        for rank, pieces in sorted(run.pieces.items())
+    }
+    context = Context(run, streams, scratch, query.req, query.all_pairs)
+    running: list[Check[Any]] = [check(context) for check in dialect.CHECKS]
+    for ranks in run.replicas:
+        present = {rank: streams[rank] for rank in ranks if rank in streams}
+        for rank in sorted(set(ranks) - present.keys()):
+            scratch.add_finding(missing_rank(rank), INPUTS)
+        completeness = Completeness(scratch, list(present), steps)
+        for moment in side_by_side(present):
+            if moment.step not in steps:
+                for check in running:
+                    check.prime(moment)
+                continue
+            span.add(moment.step)
+            completeness.see(moment)
+            for check in running:
+                check.see(moment)
+        completeness.finish(present)
+    for warning in dict.fromkeys(warning for header in run.headers.values() for warning in header.warnings):
+        scratch.add_finding(Finding("recorder_warning", "note", "the recorder warned", f"{warning}."), INPUTS)
+    goes_on = any(stream.goes_on for stream in streams.values())
+    return [coverage for check in running for coverage in check.coverage()] + _left_out(query, goes_on)
+
+
+def _left_out(query: Query, goes_on: bool) -> list[Coverage]:
+    first, last = query.steps.first or 1, query.steps.last
+    parts = [steps_named(1, first - 1)] if first > 1 else []
+    parts += [f"those after step {last}"] if goes_on else []
+    left = [Coverage("steps", False, reason=f"--steps left {' and '.join(parts)} unchecked")] if parts else []
+    if query.req:
+        left.append(Coverage("requests", False, reason=f"--req left out those whose id lacks {query.req!r}"))
+    return left

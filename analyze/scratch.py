@@ -1,0 +1,104 @@
+"""Everything that grows with the tap lives in a temporary database, so that memory stays flat."""
+
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from .findings import Finding
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE findings (note, step, place, body);
+CREATE TABLE pairs (body);
+CREATE TABLE requests (id INTEGER PRIMARY KEY, req TEXT UNIQUE, prompt);
+CREATE TABLE tokens (request, step, pos, token, gap);
+CREATE INDEX tokens_by_request ON tokens (request, pos);
+"""
+
+
+@dataclass(frozen=True)
+class PairStep:
+    """One comparison of two twin rows, for `--all-pairs`."""
+
+    step: int
+    pos: int | None
+    req: str
+    other_req: str
+    other_step: int
+    first_diff: str | None
+    differing: int | None
+    compared: int | None
+    distance: float | None = None
+
+
+@dataclass(frozen=True)
+class Token:
+    """The token that a request's row at `pos` produced."""
+
+    step: int
+    pos: int | None
+    token: int
+    gap: float | None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    req: str
+    prompt: list[int] | None
+    tokens: list[Token]
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self.db = sqlite3.connect("")  # on disk, private, and deleted when it closes
+        self.db.executescript(_SCHEMA)
+
+    def add_finding(self, finding: Finding, place: float) -> None:
+        """`place` orders the findings of one step."""
+        row = finding.severity == "note", finding.step, place, orjson.dumps(finding)
+        self.db.execute("INSERT INTO findings VALUES (?, ?, ?, ?)", row)
+
+    def findings(self) -> Iterator[Finding]:
+        """Faults first, the likeliest root cause at the head."""
+        for (body,) in self.db.execute("SELECT body FROM findings ORDER BY note, step, place, rowid"):
+            yield Finding(**orjson.loads(body))
+
+    def add_pair(self, pair: PairStep) -> None:
+        self.db.execute("INSERT INTO pairs VALUES (?)", (orjson.dumps(pair),))
+
+    def pairs(self) -> Iterator[PairStep]:
+        for (body,) in self.db.execute("SELECT body FROM pairs ORDER BY rowid"):
+            yield PairStep(**orjson.loads(body))
+
+    def add_prompt(self, req: str, prompt: list[int]) -> None:
+        self.db.execute("INSERT OR IGNORE INTO requests (req, prompt) VALUES (?, ?)", (req, orjson.dumps(prompt)))
+
+    def add_tokens(self, tokens: list[tuple[str, Token]]) -> None:
+        self.db.executemany("INSERT OR IGNORE INTO requests (req) VALUES (?)", ((req,) for req, _ in tokens))
+        self.db.executemany(
+            "INSERT INTO tokens SELECT id, ?, ?, ?, ? FROM requests WHERE req = ?",
+            ((token.step, token.pos, token.token, token.gap, req) for req, token in tokens),
+        )
+
+    def requests(self, containing: str) -> Iterator[str]:
+        for (req,) in self.db.execute("SELECT req FROM requests WHERE instr(req, ?) ORDER BY id", (containing,)):
+            yield req
+
+    def timeline(self, req: str) -> Timeline:
+        found = self.db.execute("SELECT id, prompt FROM requests WHERE req = ?", (req,)).fetchone()
+        request, prompt = found or (None, None)
+        rows = self.db.execute("SELECT step, pos, token, gap FROM tokens WHERE request = ? ORDER BY rowid", (request,))
+        return Timeline(req, orjson.loads(prompt) if prompt else None, [Token(*row) for row in rows])
+
+    def parting(self, req: str, other: str, pos: int) -> Any:
+        """From `pos` on, the first row where two requests produced different tokens: (position, token, token)."""
+        query = """
+            SELECT a.pos, a.token, b.token FROM tokens a JOIN tokens b ON a.pos = b.pos
+            WHERE a.request = (SELECT id FROM requests WHERE req = ?) AND a.pos >= ?
+              AND b.request = (SELECT id FROM requests WHERE req = ?) AND a.token != b.token
+            ORDER BY a.pos LIMIT 1
+        """
+        return self.db.execute(query, (req, pos, other)).fetchone()
