@@ -1,7 +1,7 @@
 """How far apart two healthy computations of one row may be. docs/noise.md has the calibration."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,27 +9,40 @@ import numpy as np
 from .prints import Floats
 from .record import Header
 
+# (tight, onset, gross), finest dtype first.
+_BOUNDS = {"float32": (0.0005, 0.002, 0.005), "float16": (0.004, 0.03, 0.15), "bfloat16": (0.03, 0.25, 0.8)}
+_FP8_EPSILON = 0.125
+_FLIPPED_ROUTE = 0.25
+
 
 @dataclass(frozen=True)
 class Noise:
-    """Bounds on `prints.distances`."""
+    """Bounds on `prints.distances`. Rounding starts small and grows, so the first difference is held tighter."""
 
-    tight: float  # at the first checkpoint that differs, when all that came before was identical
-    gross: float  # anywhere, after rounding has had layers and tokens to grow in
-    caveat: str | None = None  # why nothing finite counts as gross
+    tight: float  # at the first checkpoint that differs, for rows in lockstep
+    onset: float  # at the first checkpoint that differs, for any other rows
+    gross: float  # at any checkpoint
+    caveat: str | None = None  # why rows that are not in lockstep have no finite bound
 
     @classmethod
     def of(cls, header: Header, weight_updates: int = 0) -> Self:
         # GPU kernels multiply float32 as TF32, which has float16's mantissa.
-        dtype = "float16" if header.dtype == "float32" and header.device != "cpu" else header.dtype
-        tight, gross = _BOUNDS.get(dtype, _BOUNDS["bfloat16"])
+        dtypes = header.dtype, header.engine.get("cache_dtype"), None if header.device == "cpu" else "float16"
+        dtype = next((name for name in reversed(_BOUNDS) if name in dtypes), "bfloat16")
+        noise = cls(*_BOUNDS[dtype])
+        if header.moe and header.level != "deep" and dtype != "float32":
+            # Rounding and the flip that it causes can both lie between two checkpoints.
+            noise = replace(noise, tight=_FLIPPED_ROUTE)
         if header.quantized:
-            return cls(_FP8_EPSILON, math.inf, "the model or its cache is quantised")
+            return cls(max(noise.tight, _FP8_EPSILON), math.inf, math.inf, "the model or its cache is quantised")
         if header.moe:
-            return cls(tight, math.inf, "rounding can flip an MoE route")
+            return cls(noise.tight, math.inf, math.inf, "rounding can flip an MoE route")
         if weight_updates:
-            return cls(tight, math.inf, "cached pages may come from older weights")
-        return cls(tight, gross)
+            return cls(noise.tight, math.inf, math.inf, "cached pages may come from older weights")
+        return noise
+
+    def first_bound(self, lockstep: bool) -> float:
+        return self.tight if lockstep else self.onset
 
     def culprit(self, apart: Floats, lockstep: bool) -> int | None:
         """The checkpoint at which two rows leave the noise, if they do.
@@ -38,7 +51,7 @@ class Noise:
         """
         apart = np.nan_to_num(apart, nan=0.0, posinf=np.inf)
         first = int((apart > 0).argmax())
-        if lockstep and apart[first] > self.tight:
+        if apart[first] > self.first_bound(lockstep):
             return first
         beyond = (apart > self.gross) | np.isinf(apart)
         if not beyond.any():
@@ -49,7 +62,3 @@ class Noise:
         # A fault can grow for a few layers before it is gross. It entered at the largest jump.
         floor = np.maximum.accumulate(np.concatenate([[self.tight], apart[:last]]))
         return int((apart[: last + 1] / floor).argmax())
-
-
-_FP8_EPSILON = 0.125
-_BOUNDS = {"float32": (0.001, 0.005), "float16": (0.004, 0.15), "bfloat16": (0.03, 0.8)}

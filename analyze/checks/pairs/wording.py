@@ -68,8 +68,8 @@ def _name(twin: Twin, other: Twin) -> str:
 def _allowance(pair: Comparison, size: float, noise: Noise) -> str:
     if np.isinf(size):
         return ""
-    if pair.lockstep and size == pair.apart[(pair.apart > 0).argmax()]:
-        return f" (rounding here stays under {percent(noise.tight)})"
+    if size == pair.apart[(pair.apart > 0).argmax()] > noise.first_bound(pair.lockstep):
+        return f" (rounding here stays under {percent(noise.first_bound(pair.lockstep))})"
     return f" (rounding here stays under {percent(noise.gross)} at every checkpoint)"
 
 

@@ -1,0 +1,100 @@
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+from tokenizers import Tokenizer, models
+
+from tapreport.analyze.report import Query, build_report
+from tests.toy import TWINS, Ask, record, scale
+
+SPLIT = scale(3, 4, "two", "L1.kv")
+
+
+def test_a_clean_report_says_what_was_and_was_not_checked(tap, cli, report):
+    result = report(record(tap))
+    assert (result.code, result.json["verdict"]) == (0, "clean")
+    assert result.rows == {"pairs": 10, "counters": 29, "nonfinite": 29, "sampler": 24}
+    assert result.unchecked == "ranks: one rank file"
+    text = cli(tap).out
+    assert text.startswith("CLEAN")
+    headings = [line.split("  ")[0] for line in text.splitlines()[3:] if line and not line.startswith(" ")]
+    assert headings == ["pairs", "events", "ranks", "tokens", "checked", "not checked"]
+
+
+def test_a_finding_has_every_promised_key(tap, cli, report):
+    keys = {"kind", "severity", "step", "rank", "req", "pos", "layer", "checkpoint", "last_good", "message"}
+    assert report(record(tap, TWINS, SPLIT)).findings[0].keys() >= keys
+    assert cli(tap).out.splitlines()[0] == "FAULT  twins split at L1.kv    step 4 · rank 0 · position 5"
+
+
+@pytest.mark.parametrize(("steps", "read"), [("2-3", (2, 3)), ("6-", (6, 8)), ("-2", (1, 2)), ("5", (5, 5))])
+def test_steps(tap, report, steps, read):
+    result = report(record(tap), "--steps", steps)
+    assert (result.code, result.json["steps"]["first"], result.json["steps"]["last"]) == (0, *read)
+    assert "--steps left" in result.unchecked
+
+
+def test_req(tap, report):
+    record(tap, TWINS, SPLIT)
+    assert [report(tap, "--req", req).code for req in ("two", "one", "other")] == [1, 1, 0]
+    assert [line["req"] for line in report(tap, "--req", "other").json["tokens"]] == ["other"]
+    assert report(tap, "--req", "other").rows == {"counters": 9, "nonfinite": 9, "sampler": 8}
+
+
+@pytest.mark.parametrize("flags", [("--req", "nobody"), ("--steps", "100-")])
+def test_selecting_nothing_is_inconclusive(tap, report, flags):
+    assert report(record(tap), *flags).code == 3
+
+
+def test_bad_usage(tap, tmp_path, cli):
+    record(tap)
+    for args, cause in [
+        ((tap, "--steps", "9-3"), "--steps"),
+        ((tap / "nowhere",), "does not exist"),
+        ((tap, "--tokenizer", tmp_path), "--tokenizer"),
+        ((tap, "--nonsense"), "--nonsense"),
+        (("--all-pairs",), "name a tap folder"),
+    ]:
+        result = cli(*args)
+        assert (result.code, result.out, cause in result.err) == (2, "", True)
+
+
+def test_tokens_as_text(tap, tmp_path, cli, report):
+    Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, "w0")).save(str(tmp_path / "tokenizer.json"))
+    line = report(record(tap, head={"tokenizer": str(tmp_path)})).json["tokens"][0]
+    assert line["prompt_text"] == "w1 w2 w3"
+    assert line["text"] == " ".join(f"w{token['token']}" for token in line["tokens"])
+    assert [(token["step"], token["pos"]) for token in line["tokens"]] == [(step, step + 1) for step in range(1, 9)]
+    assert line["text"] in cli(tap).out
+
+
+def test_request_ids_cannot_steer_the_terminal(tap, cli):
+    text = cli(record(tap, [Ask("a\x1b[2J\n[red]b")])).out
+    assert "a\\x1b[2J\\n[red]b" in text
+
+
+def test_a_report_imports_neither_torch_nor_vllm(tap):
+    command = [sys.executable, "-X", "importtime", "-m", "tapreport.analyze", record(tap, head={"model": "org/name"})]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"torch", "vllm", "transformers"}
+
+
+def test_memory_does_not_grow_with_the_tap(tmp_path):
+    def peak(requests):
+        asks = [Ask(f"r{i}", (i // 2, 1), start=i + 1, steps=3) for i in range(requests)]
+        folder = record(
+            tmp_path / str(requests), asks, *(scale(3, i + 2, f"r{i}", "L1.kv") for i in range(0, requests, 4))
+        )
+        tracemalloc.start()
+        result = build_report(folder, Query(all_pairs=True))
+        assert sum(1 for _ in result.findings()) == requests // 4
+        assert sum(1 for _ in result.timelines()) == requests
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    peak(4)  # imports and caches
+    assert peak(600) < peak(100) + 50_000
