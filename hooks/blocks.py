@@ -86,7 +86,9 @@ def _residual(output: Any) -> Tensor | None:
     return _first_activation(output)
 
 
-def _tap(module: nn.Module, checkpoint: Checkpoint, *, entering: bool = False, pick: Pick = _first_activation) -> Points:
+def _tap(
+    module: nn.Module, checkpoint: Checkpoint, *, entering: bool = False, pick: Pick = _first_activation
+) -> Points:
     hooks = module._forward_pre_hooks if entering else module._forward_hooks
     ids: list[int] = []
 
