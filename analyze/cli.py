@@ -26,6 +26,8 @@ _EPILOG = "Exit codes: 0 clean, 1 fault, 2 bad usage or unreadable input, 3 inco
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     help="Says which step, rank, request and layer of a recorded vLLM run went wrong first.\n\n"
     "Start the server with VLLM_TAP=1, reproduce, then run `tapreport vllm-tap`, which is short for "
     "`tapreport report vllm-tap`.",
@@ -108,7 +110,7 @@ def main(argv: list[str] | None = None) -> None:
     args = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if args and args[0] not in ("report", "compare", "--help"):
+    if args and args[0] not in ("report", "compare", "-h", "--help"):
         args = ["report", *args]
     try:
         app(args, prog_name="tapreport")

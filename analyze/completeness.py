@@ -18,7 +18,8 @@ _RAGGED_STEPS = 3
 
 @dataclass
 class _Progress:
-    last: int  # the last step seen
+    last: int  # the last step accounted for
+    seen: bool = False
     absent_since: float | None = None  # the time of the first step that others have and this rank has not
 
 
@@ -37,7 +38,7 @@ class Completeness:
             if rank in moment.records:
                 if moment.step > progress.last + 1:
                     gaps.setdefault(progress.last + 1, []).append(rank)
-                progress.last, progress.absent_since = moment.step, None
+                progress.last, progress.seen, progress.absent_since = moment.step, True, None
             elif progress.absent_since is None:
                 progress.absent_since = self._last_time
         for first, ranks in gaps.items():
@@ -50,7 +51,7 @@ class Completeness:
             if progress.last >= end:
                 continue
             lag = self._last_time - (progress.absent_since or 0)
-            if not goes_on and progress.last and (end - progress.last <= _RAGGED_STEPS or lag <= _RAGGED_SECONDS):
+            if not goes_on and progress.seen and (end - progress.last <= _RAGGED_STEPS or lag <= _RAGGED_SECONDS):
                 message = (
                     f"Its file stops before {steps_named(progress.last + 1, end)}, as one still being written does."
                 )

@@ -77,9 +77,11 @@ def _parse_end(line: bytes) -> tuple[int, dict[str, Any]]:
 def _open_piece(path: Path, fields: dict[str, Any], start: int, number: int) -> Piece:
     if "format" not in fields:
         return Piece(path, _glm53_rank(path, fields), fields, start, number + 1)
-    if fields["format"] != FORMAT:
-        raise InputError(f"{path} is in format {fields['format']!r}, and this tapreport reads {FORMAT}: upgrade it")
+    if isinstance(fields["format"], int) and fields["format"] > FORMAT:
+        raise InputError(f"{path} is in format {fields['format']}, and this tapreport reads {FORMAT}: upgrade it")
     try:
+        if fields["format"] != FORMAT:
+            raise ValueError("`format` is not a version number")
         header = build(Header, fields | {"live": []})
         sizes = header.sizes.tp, header.sizes.pp, header.sizes.dp
         if min(sizes) < 1 or not 0 <= header.rank < sizes[0] * sizes[1] * sizes[2] <= _MOST_RANKS:

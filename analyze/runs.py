@@ -95,7 +95,7 @@ def _native_runs(pieces: list[Piece]) -> list[Run]:
 
 def _same_launch(earlier: Run, later: Run) -> bool:
     a, b = earlier.header, later.header
-    if not (a and b and a.run_is_per_host and b.run_is_per_host) or earlier.pieces.keys() & later.pieces.keys():
+    if not (a and b and (a.run_is_per_host or b.run_is_per_host)) or earlier.pieces.keys() & later.pieces.keys():
         return False
     alike = (a.model, a.sizes.tp, a.sizes.pp) == (b.model, b.sizes.tp, b.sizes.pp)
     return alike and later.started - earlier.started < _SAME_LAUNCH_SECONDS

@@ -12,6 +12,7 @@ from ..tap.record import REPLICATED, SHARDED, Checkpoint, Uncovered
 from ..tap.recorder import Recorder
 from .points import CacheRow, Points, Site
 from .seams import watch
+from .support import PLAIN_CACHE_DTYPES
 
 # These keep a token's row at cache[block, :, offset]. Others, such as the CPU build's, repack their pages,
 # and reading those the same way would mix several tokens' bytes.
@@ -21,7 +22,6 @@ _PLAIN_BACKENDS = {
     "FlexAttentionBackend",
     "TritonAttentionBackend",
 }
-_PLAIN_DTYPES = ("auto", "float16", "bfloat16")
 _FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 
@@ -56,7 +56,7 @@ def _cache_row(layer: Any, checkpoint: Checkpoint) -> Points:
         return Points()
     if not _PLAIN_BACKENDS.intersection(base.__name__ for base in layer.attn_backend.__mro__):
         why = f"the cache layout of {layer.attn_backend.get_name()} is unknown; VLLM_TAP=ops sees these layers"
-    elif layer.kv_cache_dtype not in _PLAIN_DTYPES + _FP8_DTYPES:
+    elif layer.kv_cache_dtype not in PLAIN_CACHE_DTYPES + _FP8_DTYPES:
         why = f"a {layer.kv_cache_dtype} cache cannot be read; VLLM_TAP=ops sees these layers"
     else:
         return Points([checkpoint], cache_rows=[CacheRow(checkpoint, layer.layer_name, partial(_read, layer))])
@@ -82,8 +82,8 @@ def _watch_op(layer: Any, inputs: tuple[str, str, str], result: str, recorder: R
             if tensor is not None:
                 recorder.capture.take(name, tensor)
 
-    def after(*args: Any, output: Tensor, **kwargs: Any) -> None:
-        recorder.capture.take(result, output)
+    def after(returned: Tensor, *args: Any, **kwargs: Any) -> None:
+        recorder.capture.take(result, kwargs.get("output", returned))
 
     lost = "an attention op's checkpoints"
     watch(layer.impl, "forward", before=recorder.guarded(lost, before), after=recorder.guarded(lost, after))

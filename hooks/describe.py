@@ -12,8 +12,7 @@ import vllm
 from ..tap.mixing import digest
 from ..tap.record import Coordinates, Header
 from ..tap.settings import Settings
-
-_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+from .support import PLAIN_CACHE_DTYPES
 
 
 def identify(worker: Any, settings: Settings) -> Header:
@@ -55,7 +54,7 @@ def engine_facts(runner: Any) -> dict[str, Any]:
     config = runner.vllm_config
     model, cache, compilation = config.model_config, config.cache_config, config.compilation_config
     return {
-        "quantized": bool(model.quantization) or cache.cache_dtype not in _PLAIN_CACHES,
+        "quantized": bool(model.quantization) or cache.cache_dtype not in PLAIN_CACHE_DTYPES,
         "moe": bool(model.is_moe),
         "speculative": config.speculative_config is not None,
         "engine": {

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..tap.record import LOST_STEP, Checkpoint, Uncovered
 from ..tap.recorder import Recorder
 from ..tap.rows import Batch
-from .arrivals import arrival
+from .arrivals import Arrivals
 from .cache_rows import take_cache_rows
 from .points import Points
 from .seams import watch
@@ -29,16 +29,11 @@ def _sees_all_logits(runner: Any) -> bool:
     return runner.is_last_pp_rank and getattr(runner, "batch_sharder", None) is None
 
 
-def _has_plain_sampler(runner: Any) -> bool:
-    """Custom samplers, and some ways to verify drafts, pass over the argmax on purpose."""
-    method = getattr(runner.speculative_config, "rejection_sample_method", "standard")
-    return type(runner.sampler).__name__ == "Sampler" and method in ("standard", "block")
-
-
 class RunnerTap:
     def __init__(self, runner: Any, recorder: Recorder, points: Points) -> None:
         self._runner, self._recorder, self._points = runner, recorder, points
         self._capture = recorder.capture
+        self._arrivals = Arrivals(runner)
         self._in_real_step = False
         guarded = recorder.guarded
         watch(
@@ -67,7 +62,7 @@ class RunnerTap:
     def _admit(self, _: None, scheduled: Any) -> None:
         for request in scheduled.scheduled_new_reqs:
             seat = self._runner.req_states.req_id_to_index[request.req_id]
-            self._recorder.admit(seat, arrival(request, _has_plain_sampler(self._runner)))
+            self._recorder.admit(seat, self._arrivals.describe(request))
 
     def _begin(self, batch: Any, *args: Any, **kwargs: Any) -> None:
         if not self._in_real_step:

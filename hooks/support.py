@@ -5,6 +5,7 @@ from typing import Any
 import vllm
 
 SUPPORTED_VERSION = "0.35"
+PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _V2_RUNNER = "vllm.v1.worker.gpu.model_runner"
 _SEAMS = ("execute_model", "add_requests", "prepare_inputs", "postprocess_sampled", "execute_model_state", "req_states")
 
@@ -23,6 +24,7 @@ def refusal(runner: Any) -> str | None:
         "diffusion models": model.is_diffusion,
         "micro-batched steps (dual-batch overlap)": parallel.use_ubatching,
         "context-parallel runs": max(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size) > 1,
+        "prefills that skip layers (--kv-sharing-fast-prefill)": runner.cache_config.kv_sharing_fast_prefill,
         "adaptively verified drafts": getattr(runner.speculative_config, "enable_adaptive_verification", False),
     }
     return next((f"{what} are unsupported" for what, applies in unsupported.items() if applies), None)

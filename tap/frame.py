@@ -23,12 +23,17 @@ TOP_LOGITS = 8
 class Arrival:
     admission: Admission
     embeddings: Tensor | None = None  # a prompt given as embeddings, on the host
+    whole_prompt: bool = False  # whether every row may depend on all of the prompt
 
     def identified(self) -> Admission:
-        if self.embeddings is None:
-            return self.admission
-        name = digest(self.embeddings.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes())
-        return replace(self.admission, media=[Media(0, f"embeddings:{name:016x}"), *self.admission.media])
+        """With digests of whatever else its rows depend on. Hashing is left to the writer's thread."""
+        admission, inputs = self.admission, {}
+        if self.embeddings is not None:
+            inputs["embeddings"] = self.embeddings.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        if self.whole_prompt:
+            inputs["prompt"] = repr((admission.tokens[: admission.prompt_len], admission.media)).encode()
+        digests = [Media(0, f"{name}:{digest(data):016x}") for name, data in inputs.items()]
+        return replace(admission, media=digests + admission.media)
 
 
 @dataclass(frozen=True)

@@ -60,5 +60,5 @@ class Noise:
         if np.isinf(apart[last]):
             return last
         # A fault can grow for a few layers before it is gross. It entered at the largest jump.
-        floor = np.maximum.accumulate(np.concatenate([[self.tight], apart[:last]]))
+        floor = np.maximum.accumulate(np.concatenate([[self.onset], apart[:last]]))
         return int((apart[: last + 1] / floor).argmax())

@@ -15,8 +15,10 @@ T = TypeVar("T")
 def build(kind: type[T], fields: Any) -> T:
     """A dataclass from a JSON object. Keys that it does not know, from a later writer, are ignored."""
     if not isinstance(fields, dict):
-        raise ValueError(f"expected an object for a {kind.__name__.lower()}")
-    known = _hints(typing.cast(Any, kind))
+        raise ValueError(f"a {kind.__name__} is not an object")
+    known, required = _layout(typing.cast(Any, kind))
+    if missing := required - fields.keys():
+        raise ValueError(f"`{min(missing)}` is missing")
     return kind(**{name: _convert(name, hint, fields[name]) for name, hint in known.items() if name in fields})
 
 
@@ -32,8 +34,10 @@ def column(fields: dict[str, Any], name: str, dtype: Any, length: int | None = N
 
 
 @cache
-def _hints(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+def _layout(kind: type) -> tuple[dict[str, Any], set[str]]:
+    """Each field's type, and the fields that have no default."""
+    bare = (f.name for f in dataclasses.fields(kind) if f.default is f.default_factory is dataclasses.MISSING)
+    return typing.get_type_hints(kind), set(bare)
 
 
 def _convert(name: str, hint: Any, value: Any) -> Any:

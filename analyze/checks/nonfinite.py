@@ -55,11 +55,8 @@ class NonFinite(Check[Step]):
             f"at {where['checkpoint']} on {ranks_named(ranks)}"
             + (f", and is finite through {where['last_good']}." if where["last_good"] else ".")
         )
-        if (
-            step.device_computed[owner] + step.counts[owner] > (step.owners[step.rows] == owner).sum()
-            and (step.prefill[owner])
-        ):
-            message += " It may have come from an earlier row of the prompt that has no fingerprints in this step."
+        if step.counts[owner] > (step.owners[step.rows] == owner).sum():
+            message += " It may have begun in an earlier row of the prompt, which VLLM_TAP_ROWS=all would show."
         return Finding(
             "nonfinite",
             "fault",

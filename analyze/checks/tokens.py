@@ -16,11 +16,11 @@ class Tokens(Check[Step]):
             scratch.add_prompt(admission.req, admission.tokens[: admission.prompt_len])
         step = next((step for step in steps if step.samples), None)
         if step and (samples := step.samples):
-            columns = (samples.row, step.positions[samples.row], samples.sampled, samples.gap)
+            columns = [c.tolist() for c in (samples.row, step.positions[samples.row], samples.sampled, samples.gap)]
             scratch.add_tokens(
                 [
                     (step.req_of(row), Token(step.step, pos, token, None if math.isnan(gap) else gap))
-                    for row, pos, token, gap in zip(*(column.tolist() for column in columns), strict=True)
+                    for row, pos, token, gap in zip(*columns, strict=True)
                 ]
             )
 

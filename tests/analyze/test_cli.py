@@ -97,4 +97,4 @@ def test_memory_does_not_grow_with_the_tap(tmp_path):
         return size
 
     peak(4)  # imports and caches
-    assert peak(600) < peak(100) + 50_000
+    assert peak(700) < peak(300) + 30_000

@@ -30,6 +30,12 @@ def test_the_earlier_twin_can_be_the_wrong_one(tap, report):
     assert report(record(tap, APART, scale(3, 3, "one", "L1.mlp.out"))).first("step", "req") == (3, "one")
 
 
+def test_each_later_twin_is_judged_on_its_own(tap, report):
+    asks = [Ask(name, start=10 * i + 1, steps=3) for i, name in enumerate("abc")]
+    result = report(record(tap, asks, scale(-1, 5, "b", "L0.kv"), scale(-1, 9, "c", "L2.kv")))
+    assert [(finding["req"], finding["layer"]) for finding in result.findings] == [("b", 0), ("c", 2)]
+
+
 def test_three_twins_outvote_the_odd_one(tap, report):
     result = report(record(tap, [Ask("a"), Ask("b"), Ask("c")], scale(-1, 3, "a", "L0.mlp.in")))
     assert [(finding["req"], finding["step"]) for finding in result.findings] == [("a", 3)]

@@ -74,3 +74,4 @@ def test_a_rank_that_stopped_long_ago_is(tap, report):
     edit_lines(record(tap, ranks=2) / "tap-rank0.jsonl", one_step_a_second)
     edit_lines(tap / "tap-rank1.jsonl", lambda lines: lines[:3])
     assert (report(tap).code, report(tap).kinds) == (3, ["missing_steps"])
+    assert report(tap, "--steps", "7-").code == 3

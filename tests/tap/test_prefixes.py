@@ -1,7 +1,9 @@
 from itertools import accumulate
 
 import numpy as np
+import torch
 
+from tapreport.tap.frame import Arrival
 from tapreport.tap.prefixes import Prefixes
 from tapreport.tap.record import Admission, Media
 from tests.tap.test_fingerprint import splitmix
@@ -58,3 +60,14 @@ def test_after_a_lost_step_only_the_prompt_is_known():
     prefixes = admit()
     prefixes.miss_steps()
     assert feed(prefixes, 4, TOKENS[4:]) == WHOLE[4:]
+
+
+def test_embeddings_and_a_bidirectional_prompt_change_the_first_key():
+    def first_key(tokens, **fields):
+        admission = Arrival(Admission("r", tokens, len(tokens)), **fields).identified()
+        return feed(admit(tokens, media=admission.media), 0, tokens)[0]
+
+    assert first_key([1, 2]) == first_key([1, 3])
+    assert first_key([1, 2], whole_prompt=True) != first_key([1, 3], whole_prompt=True)
+    keys = [first_key([0, 0], embeddings=torch.full((2, 4), x, dtype=torch.bfloat16)) for x in (1, 1, 2)]
+    assert keys[0] == keys[1] != keys[2]

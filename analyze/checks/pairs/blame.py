@@ -1,5 +1,6 @@
 """Which of two twins that split is the wrong one. Often the tap cannot tell."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from .comparison import Comparison, Twin
 from .index import Batch
 
 _SLACK = 1.25  # how far outside its neighbours' range a healthy norm may fall
+_FEWEST_NORMS = 3  # that make a range
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Blame:
     why: str | None  # None: a guess
 
 
-def blame(pair: Comparison, rank: int, place: int, previous: Batch | None) -> Blame:
+def blame(pair: Comparison, rank: int, place: int, recent: Sequence[Batch]) -> Blame:
     first, second = pair.first, pair.second
     sides = [(first, second, pair.counterparts[rank]), (second, first, rank)]
     if pair.outvoted:
@@ -28,12 +30,16 @@ def blame(pair: Comparison, rank: int, place: int, previous: Batch | None) -> Bl
         return Blame(*sides[int(counts[1] > counts[0])][:2], "its values there are not finite")
 
     norms = [float(_norms(pair, twin.batch, its_rank, place)[twin.row]) for twin, _, its_rank in sides]
-    usual = _usual_norms(pair, rank, place, previous)
-    if len(usual) > 1:
+    usual = _usual_norms(pair, rank, place, recent)
+    if len(usual):
+        ratios = [norm / float(np.median(usual)) for norm in norms]
         strays = [not usual.min() / _SLACK <= norm <= usual.max() * _SLACK for norm in norms]
-        if strays[0] != strays[1]:
+        if strays[0] != strays[1] and len(usual) >= _FEWEST_NORMS:
             side = strays.index(True)
-            return Blame(*sides[side][:2], f"its norm there is {norms[side] / np.median(usual):.2g} times the usual")
+            return Blame(*sides[side][:2], f"its norm there is {ratios[side]:.2g} times the usual")
+        oddness = [max(ratio, 1 / max(ratio, 1e-9)) for ratio in ratios]
+        if first.batch is second.batch and oddness[0] > oddness[1] * _SLACK:
+            return Blame(first, second, None)
     # Decode rests on the cache and on graphs, and prefill is the second opinion.
     return Blame(first, second, None) if first.phase < second.phase else Blame(second, first, None)
 
@@ -42,9 +48,9 @@ def _norms(pair: Comparison, batch: Batch, rank: int, place: int) -> Floats:
     return np.asarray(pair.order.spread(rank, batch.steps[rank].prints.sketches["norm"], 0)[:, place], np.float64)
 
 
-def _usual_norms(pair: Comparison, rank: int, place: int, previous: Batch | None) -> Floats:
-    """The checkpoint's norms on the other rows of this step and the one before."""
+def _usual_norms(pair: Comparison, rank: int, place: int, recent: Sequence[Batch]) -> Floats:
+    """The checkpoint's norms on the other rows of this step and the few before."""
     key = pair.second.batch.lead.keys[pair.second.row]
-    batches = [batch for batch in (pair.second.batch, previous) if batch and rank in batch.steps]
+    batches = [batch for batch in (pair.second.batch, *recent) if rank in batch.steps]
     norms = np.concatenate([_norms(pair, batch, rank, place)[batch.lead.keys != key] for batch in batches])
-    return np.asarray(norms[norms > 0])
+    return np.unique(norms[norms > 0])

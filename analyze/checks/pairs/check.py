@@ -1,6 +1,6 @@
 """Finds each row's twins, in its batch and before it, and judges where they split."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 
 import numpy as np
@@ -30,12 +30,13 @@ class Pairs(Check[Step]):
         self._index = Index(context)
         self._lineage = Lineage()
         self._reported = Reported()
-        self._previous: Batch | None = None
+        self._recent: deque[Batch] = deque(maxlen=4)
         self._identical = self._unkeyed = 0
         self._unjudged: Counter[str] = Counter()
 
     def prime(self, moment: Moment[Step]) -> None:
-        self._previous = batch = Batch.of(moment.records)
+        batch = Batch.of(moment.records)
+        self._recent.append(batch)
         self._lineage.forget()
         self._lineage.advance(batch.lead, batch.digests)
 
@@ -43,7 +44,7 @@ class Pairs(Check[Step]):
         self._reported.update(moment)
         batch = Batch.of(moment.records)
         lead = batch.lead
-        if self._previous is None or self._previous.lead.step != moment.step - 1:
+        if not self._recent or self._recent[-1].lead.step != moment.step - 1:
             self._lineage.forget()
         marks = self._lineage.advance(lead, batch.digests)
         self._unkeyed += int(((lead.keys == 0) & self.context.wanted(lead)[lead.owners[lead.rows]]).sum())
@@ -60,7 +61,7 @@ class Pairs(Check[Step]):
         for culprit, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
             self._report_split(pair, culprit)
         self._index.add(moment, batch, [(row, self._is_broken(batch.req(row))) for row in new_rows])
-        self._previous = batch
+        self._recent.append(batch)
 
     def coverage(self) -> list[Coverage]:
         detail = f"{count(self.rows, 'row')} against a twin, {self._identical:,} of them bit-identical"
@@ -138,16 +139,13 @@ class Pairs(Check[Step]):
         if culprit is None:
             if noise.caveat and np.nanmax(pair.apart) > noise.tight:
                 self._unjudged[noise.caveat] += 1
-            if self._reported.has(first.req, ("twin", second.req)) or not self._reported.is_new(
-                second.req, ("twin", first.req)
-            ):
+            if self._reported.has(first.req, (second.req,)) or not self._reported.is_new(second.req, (first.req,)):
                 return
         place = int((pair.apart > 0).argmax()) if culprit is None else culprit
         ranks = [rank for rank, apart in pair.by_rank.items() if apart[place] >= pair.apart[place] / 4]
-        blamed = None if culprit is None else blame(pair, ranks[0], place, self._previous)
+        blamed = None if culprit is None else blame(pair, ranks[0], place, self._recent)
         if blamed:
-            for twin in (second, first) if blamed.twin is first or not pair.outvoted else (second,):
-                self._reported.is_new(twin.req, _BROKEN)
+            self._reported.is_new(blamed.twin.req, _BROKEN)
         folder = self.context.run.pieces[ranks[0]][0].path.parent
         self.report(split_finding(pair, place, ranks, noise, blamed, folder), place)
 
