@@ -60,7 +60,7 @@ def _cache_row(layer: Any, checkpoint: Checkpoint) -> Points:
         why = f"a {layer.kv_cache_dtype} cache cannot be read; VLLM_TAP=ops sees these layers"
     else:
         return Points([checkpoint], cache_rows=[CacheRow(checkpoint, layer.layer_name, partial(_read, layer))])
-    return Points(uncovered=[Uncovered(checkpoint.name, why)])
+    return Points(uncovered=[Uncovered(checkpoint.name, why, checkpoint.layer)])
 
 
 def _read(layer: Any, slots: Tensor) -> Tensor:

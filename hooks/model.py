@@ -24,7 +24,9 @@ def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first
     """A draft model is not part of `model`, so its layers are left out."""
     layers = _decoder_layers(model)
     if not layers:
-        return Points(uncovered=[Uncovered("layers", f"no list of decoder layers was found in {type(model).__name__}")])
+        return Points(
+            uncovered=[Uncovered("layers", f"no list of decoder layers was found in {type(model).__name__}", 0)]
+        )
     found, deep = Points(), level == "deep"
     if deep and config.parallel_config.use_sequence_parallel_moe:
         found.uncovered.append(Uncovered("deep checkpoints", "with sequence-parallel MoE a rank sees only some tokens"))
@@ -46,7 +48,7 @@ def _family_points(sites: list[Site]) -> Points:
         family = next((family for family in FAMILIES if family.covers(site.module)), None)
         if family is None or family in taken:  # a second one's checkpoints would have the first's names
             why = f"the cache and op of a {type(site.module).__name__} layer are not read"
-            found.uncovered.append(Uncovered(f"L{site.layer}", why))
+            found.uncovered.append(Uncovered(f"L{site.layer}", why, site.layer))
         else:
             taken.append(family)
             found.extend(family.points(site))

@@ -30,9 +30,12 @@ class Noise:
         dtypes = header.dtype, header.engine.get("cache_dtype"), None if header.device == "cpu" else "float16"
         dtype = next((name for name in reversed(_BOUNDS) if name in dtypes), "bfloat16")
         noise = cls(*_BOUNDS[dtype])
+        if header.level != "deep" and any(spot.layer is not None for spot in header.uncovered):
+            # Rounding grows unseen in layers that have no checkpoint, so it is no longer small where it first shows.
+            noise = cls(noise.onset, noise.gross, noise.gross)
         if header.moe and header.level != "deep" and dtype != "float32":
             # Rounding and the flip that it causes can both lie between two checkpoints.
-            noise = replace(noise, tight=_FLIPPED_ROUTE)
+            noise = replace(noise, tight=max(noise.tight, _FLIPPED_ROUTE))
         if header.quantized:
             return cls(max(noise.tight, _FP8_EPSILON), math.inf, math.inf, "the model or its cache is quantised")
         if header.moe:

@@ -42,6 +42,7 @@ class Checkpoint:
 class Uncovered:
     what: str
     why: str
+    layer: int | None = None
 
 
 @dataclass(frozen=True)

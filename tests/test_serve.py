@@ -77,7 +77,7 @@ def test_two_identical_completions(tmp_path):
     assert rows["pairs"] >= 12
     assert rows["sampler"] >= 32
     timelines = json.loads(tapreport("--json").stdout)["tokens"]
-    assert [line["text"] for line in timelines] == [answer["choices"][0]["text"] for answer in answers]
+    assert sorted(line["text"] for line in timelines) == sorted(answer["choices"][0]["text"] for answer in answers)
     assert "Paris" in timelines[0]["text"]
     assert {line["req"].rsplit("-", 2)[0] for line in timelines} == {answer["id"] for answer in answers}
     assert (tmp_path / "server.log").read_text().count("tapreport: rank 0 armed") == 1

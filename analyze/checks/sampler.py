@@ -34,9 +34,8 @@ class Sampler(Check[Step]):
             self.report(_explain(moment, req, pos, spots), SAMPLING)
 
     def coverage(self) -> list[Coverage]:
-        rest = f"{count(self._unjudged, 'pick')} sampled at random or without usable logits"
-        detail = count(self.rows, "greedy pick") + (f"; not {rest}" if self._unjudged else "")
-        otherwise = f"no greedy pick, only {rest}" if self._unjudged else "no token was sampled"
+        detail = count(self.rows, "greedy pick") + (f", of {self.rows + self._unjudged:,}" if self._unjudged else "")
+        otherwise = "no pick was greedy with finite logits" if self._unjudged else "no token was sampled"
         return [Coverage.of("sampler", self.rows, detail, otherwise)]
 
 

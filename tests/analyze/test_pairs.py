@@ -3,11 +3,13 @@ import shlex
 import pytest
 import torch
 
+from tapreport.tap.record import Uncovered
 from tests.toy import NAMES, TWINS, Ask, record, scale
 
 WHERE = ("kind", "severity", "step", "req", "checkpoint", "last_good")
 APART = (Ask("one", steps=5), Ask("two", start=20, steps=5), Ask("filler", (9,), steps=30))
 BF16 = {"dtype": "bfloat16"}
+BLIND = {"level": "light", "uncovered": [Uncovered("L0", "not read", 0)]}
 
 
 @pytest.mark.parametrize("place", range(len(NAMES)))
@@ -57,6 +59,9 @@ def test_two_twins_may_leave_it_open(tap, report):
         (APART, 22, 1.02, {"device": "cuda"}, "note"),
         (APART, 22, 1.1, BF16, "note"),
         (APART, 22, 1.5, BF16, "fault"),
+        (APART, 22, 1.5, BF16 | BLIND, "note"),
+        (TWINS, 3, 1.1, BF16 | BLIND, "note"),
+        (TWINS, 3, 1.5, BF16 | BLIND, "fault"),
         (TWINS, 3, 1.1, {"moe": True, "level": "light"} | BF16, "note"),
         (APART, 22, 4, {"moe": True}, "note"),
         (APART, 22, 4, {"quantized": True}, "note"),
