@@ -23,10 +23,11 @@ def split_finding(
     through = f"agree through {where['last_good']}, then " if where["last_good"] else ""
     measured = sum(not np.isnan(apart[place]) for apart in pair.by_rank.values())
     some_ranks = f" on {ranks_named(ranks)}" if len(ranks) < measured else ""
+    widest = f", the widest by {percent(largest)}" if np.isfinite(largest) else ""
     sentences = [
         f"{_name(pair.first, pair.second)} and {_name(pair.second, pair.first)} {through}"
         f"differ by {percent(size)}{some_ranks}{_allowance(pair, size, noise) if blamed else ''}.",
-        f"{len(differing)} of {count(pair.compared, 'checkpoint')} differ, by at most {percent(largest)}.",
+        f"{len(differing)} of {count(pair.compared, 'checkpoint')} differ{widest}.",
     ]
     if blamed:
         told = f"{twin.req} looks wrong: {blamed.why}." if blamed.why else "The tap cannot tell which one is wrong."
