@@ -100,7 +100,7 @@ class RunnerTap:
 
     def _engine_failed(self, error: Exception) -> None:
         if self._in_real_step:
-            self._recorder.lose(LOST_STEP, f"the engine raised {type(error).__name__}: {error}")
+            self._recorder.engine_failed(error)
 
     def _logits(self, logits: Tensor, *args: Any, **kwargs: Any) -> None:
         self._capture.take_logits(LOGITS.name, logits)  # now, as masks will edit them in place

@@ -23,7 +23,7 @@ class Losses:
         self.keep(Loss(text, lost, step, step))
         if text not in self._logged and len(self._logged) < _MOST_LOGGED:
             self._logged.add(text)
-            self._log.warning("tapreport lost %s at step %d, and serving goes on: %s", lost, step, text)
+            self._log.warning("tapreport lost %s at step %d: %s", lost, step, text)
 
     def keep(self, loss: Loss) -> None:
         """Repeats are folded, so memory stays bounded while nothing can be written."""

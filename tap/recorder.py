@@ -82,6 +82,11 @@ class Recorder:
             self._open = None
         self._losses.add(self._step, lost, error)
 
+    def engine_failed(self, error: Exception) -> None:
+        """The step's buffers are half written, so only the error is kept."""
+        self._open = None
+        self.lose("the step in which the engine crashed", error)
+
     def admit(self, seat: int, arrival: Arrival) -> None:
         self._roster.admit(seat, arrival.admission)
         self._arrivals[arrival.admission.req] = arrival

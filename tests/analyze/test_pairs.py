@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tapreport.tap.record import Uncovered
-from tests.toy import NAMES, TWINS, Ask, record, scale
+from tests.toy import NAMES, TWINS, Ask, Toy, record, scale
 
 WHERE = ("kind", "severity", "step", "req", "checkpoint", "last_good")
 APART = (Ask("one", steps=5), Ask("two", start=20, steps=5), Ask("filler", (9,), steps=30))
@@ -36,6 +36,15 @@ def test_each_later_twin_is_judged_on_its_own(tap, report):
     asks = [Ask(name, start=10 * i + 1, steps=3) for i, name in enumerate("abc")]
     result = report(record(tap, asks, scale(-1, 5, "b", "L0.kv"), scale(-1, 9, "c", "L2.kv")))
     assert [(finding["req"], finding["layer"]) for finding in result.findings] == [("b", 0), ("c", 2)]
+
+
+def test_rows_from_different_weights_are_not_twins(tap, report):
+    def update_weights(step, *_):
+        toy.recorder.weight_updates += step == 10
+
+    toy = Toy(tap, tampers=[update_weights, scale(3, None, "two", "L1.kv")])
+    toy.run(APART)
+    assert (report(tap).code, "pairs" in report(tap).rows) == (0, False)
 
 
 def test_three_twins_outvote_the_odd_one(tap, report):

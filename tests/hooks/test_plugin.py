@@ -91,4 +91,4 @@ def test_the_steps_before_an_engine_crash_are_kept(record, tap, report):
     assert "planted crash" in record("llama", REQUESTS, faults=[Fault("crash", step=4)], check=False).error
     result = report(tap)
     assert (result.code, result.json["steps"]["last"], *result.first("step")) == (3, 3, 4)
-    assert "the engine raised RuntimeError: planted crash" in result.findings[0]["message"]
+    assert "the engine crashed: RuntimeError: planted crash" in result.findings[0]["message"]
