@@ -32,7 +32,7 @@ class Completeness:
         self._last_time = 0.0
 
     def see(self, moment: Moment[Any]) -> None:
-        self._last_time = next(iter(moment.records.values())).time
+        self._last_time = moment.lead.time
         gaps: dict[int, list[int]] = {}
         for rank, progress in self._progress.items():
             if rank in moment.records:

@@ -1,5 +1,14 @@
 """The one error that a user is meant to see."""
 
+from pathlib import Path
+
+from ..tap.record import FORMAT
+
 
 class InputError(Exception):
     """Bad usage or unreadable input: exit code 2. The message names the cause."""
+
+
+def refuse_newer_format(path: Path, version: object) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(f"{path} is in format {version}, and this tapreport reads {FORMAT}: upgrade it")

@@ -23,6 +23,11 @@ def steps_named(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first}-{last}"
 
 
+def agree_through(last_good: str | None) -> str:
+    """What comes between two things' names and "differ"."""
+    return f"agree through {last_good}, then " if last_good else ""
+
+
 def percent(fraction: float) -> str:
     """A distance between fingerprints, which cannot resolve less than 0.03%."""
     if math.isinf(fraction):

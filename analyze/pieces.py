@@ -7,7 +7,7 @@ from typing import Any
 
 from ..tap.record import FORMAT, Header
 from ..tap.shapes import build
-from .errors import InputError
+from .errors import InputError, refuse_newer_format
 from .lines import parse_line, read_lines
 
 _PATTERNS = [f"{folder}tap-rank*.jsonl{suffix}" for folder in ("", "*/") for suffix in ("", ".gz")]
@@ -77,8 +77,7 @@ def _parse_end(line: bytes) -> tuple[int, dict[str, Any]]:
 def _open_piece(path: Path, fields: dict[str, Any], start: int, number: int) -> Piece:
     if "format" not in fields:
         return Piece(path, _glm53_rank(path, fields), fields, start, number + 1)
-    if isinstance(fields["format"], int) and fields["format"] > FORMAT:
-        raise InputError(f"{path} is in format {fields['format']}, and this tapreport reads {FORMAT}: upgrade it")
+    refuse_newer_format(path, fields["format"])
     try:
         if fields["format"] != FORMAT:
             raise ValueError("`format` is not a version number")

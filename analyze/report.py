@@ -1,7 +1,7 @@
 """Runs every check over one run of a tap, in one pass."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -62,8 +62,8 @@ class Report:
         complete = not any(finding.missing_evidence for finding in self.scratch.findings())
         return Verdict.CLEAN if complete and any(check.ran for check in self.checks) else Verdict.INCONCLUSIVE
 
-    def findings(self) -> Iterator[Finding]:
-        return map(self._with_parting, self.scratch.findings())
+    def findings(self, keep: Callable[[Finding], bool] | None = None) -> Iterator[Finding]:
+        return map(self._with_parting, filter(keep, self.scratch.findings()))
 
     def timelines(self) -> Iterator[Timeline]:
         return map(self.scratch.timeline, self.scratch.requests(self.query.req))

@@ -37,6 +37,11 @@ class Moment(Generic[R]):
     records: dict[int, R]  # by rank, ascending
     places: dict[int, Place]
 
+    @property
+    def lead(self) -> R:
+        """The lowest rank's record."""
+        return next(iter(self.records.values()))
+
 
 @dataclass
 class Skipped:

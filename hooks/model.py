@@ -1,5 +1,6 @@
 """Walks a loaded model and lists its checkpoints in execution order."""
 
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torch import nn
@@ -31,15 +32,22 @@ def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first
     if deep and config.parallel_config.use_sequence_parallel_moe:
         found.uncovered.append(Uncovered("deep checkpoints", "with sequence-parallel MoE a rank sees only some tokens"))
         deep = False
-    if deep and first_stage:
-        found.extend(blocks.embedding(layers[min(layers)]))
+    families = {
+        index: _family_points([Site(module, index, level, config, tp_rank) for module in _cache_holders(layer)])
+        for index, layer in layers.items()
+    }
+    for points in _with_blocks(layers, families, first_stage) if deep else families.values():
+        found.extend(points)
+    return found
+
+
+def _with_blocks(layers: dict[int, nn.Module], families: dict[int, Points], first_stage: bool) -> Iterator[Points]:
+    if first_stage:
+        yield blocks.embedding(layers[min(layers)])
     layout = blocks.layout_between_blocks(list(layers.values()))
     for index, layer in layers.items():
-        caches = _cache_holders(layer)
-        inner = _family_points([Site(module, index, level, config, tp_rank) for module in caches])
         mixer = next((child for child in layer.children() if _cache_holders(child)), None)
-        found.extend(blocks.layer_points(layer, index, mixer, inner, layout) if deep else inner)
-    return found
+        yield blocks.layer_points(layer, index, mixer, families[index], layout)
 
 
 def _family_points(sites: list[Site]) -> Points:

@@ -43,5 +43,5 @@ def _describe(step: Step, row: int) -> dict[str, Any]:
         "pos": int(step.positions[token]),
         "tok": int(step.tokens[token]),
         "key": f"{key:016x}" if key else None,
-        "phase": "prefill" if step.prefill[step.owners[token]] else "decode",
+        "phase": step.phase_of(token),
     }

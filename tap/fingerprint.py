@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .mixing import GAMMA, LAST_SHIFT, ROUNDS, mix
+from .mixing import LAST_SHIFT, ROUNDS, finalise, salts
 from .prints import SUMS
 
 # Bounds the temporaries, which come out of the server's memory: about 40 bytes an element.
@@ -21,18 +21,17 @@ def fingerprint(rows: Tensor, shard: int = 0, masked: bool = False) -> Tensor:
     `masked`, -inf is a mask and does not count as non-finite.
     """
     width = rows.shape[1]
-    salts, signs = _tables(width, shard * width, rows.device)
+    added, signs = _tables(width, shard * width, rows.device)
     chunks = torch.split(rows, max(1, CHUNK_ELEMENTS // width))
-    return torch.cat([torch.cat([_hash(x, salts), _sketch(x, signs, masked)], 1) for x in chunks])
+    return torch.cat([torch.cat([_hash(x, added), _sketch(x, signs, masked)], 1) for x in chunks])
 
 
 @cache
 def _tables(width: int, offset: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    indices = np.arange(offset, offset + width, dtype=np.uint64)
-    salts = (indices + np.uint64(1)) * np.uint64(GAMMA)
-    bits = mix(np.zeros(width), indices)[:, None] >> np.arange(SUMS, dtype=np.uint64) & np.uint64(1)
+    added = salts(np.arange(offset, offset + width))
+    bits = finalise(added)[:, None] >> np.arange(SUMS, dtype=np.uint64) & np.uint64(1)
     signs = 1 - 2 * bits.astype(np.float32)
-    return upload(torch.from_numpy(salts.view(np.int64)), device), upload(torch.from_numpy(signs), device)
+    return upload(torch.from_numpy(added.view(np.int64)), device), upload(torch.from_numpy(signs), device)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -40,10 +39,10 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def _hash(rows: Tensor, salts: Tensor) -> Tensor:
+def _hash(rows: Tensor, added: Tensor) -> Tensor:
     size = rows.element_size()
     words = rows.view(_WORDS[size]).long()
-    x = (words & (1 << 8 * size) - 1 if size < 8 else words) + salts
+    x = (words & (1 << 8 * size) - 1 if size < 8 else words) + added
     for shift, multiplier in ROUNDS:
         x = _fold(x, shift).mul_(multiplier - (1 << 64))  # the same bits as a signed number
     total = _fold(x, LAST_SHIFT).sum(1, keepdim=True)

@@ -20,9 +20,14 @@ def finalise(x: Hashes) -> Hashes:
     return x ^ (x >> np.uint64(LAST_SHIFT))
 
 
+def salts(indices: NDArray[Any]) -> Hashes:
+    """What `mix` adds to the word at each index."""
+    return (indices.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA)
+
+
 def mix(words: NDArray[Any], indices: NDArray[Any]) -> Hashes:
     """Each word mixed with its index. Sums of these are the same in any order."""
-    return finalise(words.astype(np.uint64) + (indices.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA))
+    return finalise(words.astype(np.uint64) + salts(indices))
 
 
 def digest(data: bytes) -> int:

@@ -66,6 +66,10 @@ class Prints:
     def sketches(self) -> NDArray[Any]:
         return unpack(self.packed_sketches, SKETCH, self.hashes.shape)
 
+    def digests(self) -> Hashes:
+        """One number for each row, equal only if all its fingerprints are."""
+        return np.asarray(self.hashes.sum(1))
+
     def norms(self, row: int) -> Floats:
         return np.asarray(self.sketches["norm"][row], np.float64)
 

@@ -176,6 +176,14 @@ class Step:
         """For each request, its first token's place in the batch."""
         return np.cumsum(self.counts) - self.counts
 
+    @cached_property
+    def row_owners(self) -> Ints:
+        """For each fingerprinted row, its request's place in the batch."""
+        return self.owners[self.rows]
+
+    def phase_of(self, token: int) -> str:
+        return "prefill" if self.prefill[self.owners[token]] else "decode"
+
     def req_of(self, token: int) -> str:
         return self.reqs[int(self.owners[token])]
 

@@ -15,15 +15,15 @@ MOST_SPLIT_DUMPS = 4
 class SplitWatch:
     def __init__(self, header: Header, roster: Roster) -> None:
         self._header, self._roster = header, roster
-        self.lineage = Lineage()
+        self._lineage = Lineage()
         self._split: set[str] = set()  # live requests that have split already
         self._dumps = 0
 
     def new_splits(self, frame: Frame, step: Step) -> list[int]:
         """The fingerprinted rows at which twins first leave the noise in this step."""
         self._split.difference_update(step.finished)
-        digests = step.prints.hashes.sum(1)
-        marks = self.lineage.advance(step, digests)
+        digests = step.prints.digests()
+        marks = self._lineage.advance(step, digests)
         groups = [rows for rows in twins_in(step).values() if len(rows) > 1]
         self._release_loners(frame, step, groups)
         noise, found = Noise.of(self._header, step.weights), []
@@ -46,7 +46,7 @@ class SplitWatch:
 
     def _release_loners(self, frame: Frame, step: Step, groups: list[list[int]]) -> None:
         """Requests that share a prompt but have sampled different tokens need not be held any longer."""
-        owners = step.owners[step.rows]
+        owners = step.row_owners
         twinned = {owners[row] for rows in groups for row in rows}
         for owner in np.unique(owners[frame.plan.held[~frame.plan.ordered]]).tolist():
             if owner not in twinned or step.reqs[owner] in self._split:

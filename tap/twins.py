@@ -21,19 +21,20 @@ class Lineage:
 
     def __init__(self) -> None:
         self._last: dict[str, int] = {}
+        self._step = 0
 
     def advance(self, step: Step, digests: Hashes) -> list[Hashable]:
         """A mark for each fingerprinted row. Twins with equal marks are in lockstep."""
+        if step.step != self._step + 1:  # whatever happened in between went unseen
+            self._last.clear()
+        self._step = step.step
         for req in (*step.finished, *(admission.req for admission in step.admitted)):
             self._last.pop(req, None)
         chunks = list(zip(step.device_computed.tolist(), step.counts.tolist(), step.prefill.tolist(), strict=True))
         marks: list[Hashable] = []
-        for owner, digest in zip(step.owners[step.rows].tolist(), digests.tolist(), strict=True):
+        for owner, digest in zip(step.row_owners.tolist(), digests.tolist(), strict=True):
             req = step.reqs[owner]
             # A decode row whose past went unseen is in lockstep with nothing.
             marks.append((self._last.get(req, None if step.prefill[owner] else req), chunks[owner]))
             self._last[req] = digest
         return marks
-
-    def forget(self) -> None:
-        self._last.clear()

@@ -68,7 +68,6 @@ class Writer:
     def _write(self, frame: Frame) -> None:
         if frame.step != self._last_fed + 1:
             self._prefixes.miss_steps()
-            self._splits.lineage.forget()
         try:
             if self._folder.needs_segment():
                 self._folder.open_segment(frame.step, self._prefixes.snapshot())

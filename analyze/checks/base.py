@@ -1,6 +1,7 @@
 """What every check is given, and what it gives back."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..findings import Coverage
 from ..runs import Run
 from ..scratch import Scratch
 from ..stream import Moment, RankStream, Record
+from .order import Order
 
 R = TypeVar("R", bound=Record)
 
@@ -25,6 +27,10 @@ class Context(Generic[R]):
     scratch: Scratch
     req: str = ""
     all_pairs: bool = False
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.run.headers)
 
     def wanted(self, step: Step) -> Flags:
         """For each of the step's requests, whether `--req` selects it."""
@@ -56,7 +62,7 @@ class Reported:
         self._said: dict[str, set[object]] = {}
 
     def update(self, moment: Moment[Step]) -> None:
-        for req in next(iter(moment.records.values())).finished:
+        for req in moment.lead.finished:
             self._said.pop(req, None)
 
     def has(self, req: str, what: object = None) -> bool:

@@ -9,19 +9,18 @@ from ..findings import Coverage
 from ..phrases import count, listed
 from ..stream import Moment
 from .base import Check, Context
-from .order import Order
 
 
 class BlindSpots(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
-        self._order = Order(context.run.headers)
+        self._order = context.order
         self._steps = 0  # those with fingerprinted rows
         self._fired = np.zeros(len(self._order.checkpoints), np.int64)
         self._bare_rows = 0
 
     def see(self, moment: Moment[Step]) -> None:
-        lead = next(iter(moment.records.values()))
+        lead = moment.lead
         wanted = self.context.wanted(lead)[lead.owners]
         self._bare_rows += int(wanted.sum() - wanted[lead.rows].sum())
         if len(lead.rows):

@@ -7,13 +7,12 @@ from ..findings import Coverage, Finding
 from ..phrases import count, ranks_named
 from ..stream import Moment
 from .base import NONFINITE_FIRST, Check, Context, Reported, deeper
-from .order import Order
 
 
 class NonFinite(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
-        self._order = Order(context.run.headers)
+        self._order = context.order
         self._reported = Reported()
 
     def see(self, moment: Moment[Step]) -> None:
@@ -22,7 +21,7 @@ class NonFinite(Check[Step]):
         firsts: dict[str, dict[int, tuple[int, int]]] = {}
         rows = 0
         for rank, step in moment.records.items():
-            wanted = self.context.wanted(step)[step.owners[step.rows]]
+            wanted = self.context.wanted(step)[step.row_owners]
             rows = max(rows, int((wanted & step.prints.hashes.any(1)).sum()))
             for row in np.flatnonzero(step.prints.nonfinite.any(1) & wanted).tolist():
                 spot = int((self._order.spread(rank, step.prints.nonfinite[row], 0) > 0).argmax()), row
@@ -55,7 +54,7 @@ class NonFinite(Check[Step]):
             f"at {where['checkpoint']} on {ranks_named(ranks)}"
             + (f", and is finite through {where['last_good']}." if where["last_good"] else ".")
         )
-        if step.counts[owner] > (step.owners[step.rows] == owner).sum():
+        if step.counts[owner] > (step.row_owners == owner).sum():
             message += " It may have begun in an earlier row of the prompt, which VLLM_TAP_ROWS=all would show."
         return Finding(
             "nonfinite",

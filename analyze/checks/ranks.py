@@ -10,11 +10,10 @@ from ...tap.noise import Noise
 from ...tap.prints import Floats, distances
 from ...tap.record import REPLICATED, Step
 from ..findings import INPUTS, SAMPLING, Coverage, Finding
-from ..phrases import count, percent
+from ..phrases import agree_through, count, percent
 from ..stream import Moment
 from ..vote import Split, vote
 from .base import RANKS_NEXT, Check, Context, Reported, deeper
-from .order import Order
 
 
 def _counters(step: Step, request: int) -> dict[str, int]:
@@ -25,12 +24,13 @@ def _picks(step: Step, request: int) -> Any:
     return step.samples and step.samples.sampled[step.owners[step.samples.row] == request].tolist()
 
 
-# kind, what it is, its place in the step, and its value for each of the step's tokens.
+# kind, what it is, and its value for each of the step's tokens.
 _BY_TOKEN: list[tuple[str, str, Callable[[Step], Any]]] = [
     ("rank_rows", "position", lambda step: step.positions),
     ("rank_fed", "fed token", lambda step: step.tokens),
     ("rank_slots", "cache slots", lambda step: step.slots.T),
 ]
+# kind, what it is, its place in the step, and its value for one request.
 _BY_REQUEST: list[tuple[str, str, int, Callable[[Step, int], Any]]] = [
     ("rank_rows", "counters", INPUTS, _counters),
     ("rank_sampled", "sampled tokens", SAMPLING + 1, _picks),
@@ -41,7 +41,7 @@ class Ranks(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
         self._headers = context.run.headers
-        self._order = Order(self._headers)
+        self._order = context.order
         self._replicated = np.array([c.layout == REPLICATED for c in self._order.checkpoints], bool)
         self._reported = Reported()
         self._fingerprinted = 0
@@ -103,7 +103,7 @@ class Ranks(Check[Step]):
             return 0  # the ranks have different VLLM_TAP_ROWS or VLLM_TAP_REQ
         hashes = np.stack([self._order.spread(rank, step.prints.hashes, 0) for rank, step in steps.items()])
         comparable = (hashes != 0).all(0) & self._replicated  # [rows, checkpoints]
-        comparable &= self.context.wanted(lead)[lead.owners[lead.rows], None]
+        comparable &= self.context.wanted(lead)[lead.row_owners, None]
         differs = (hashes != hashes[0]).any(0) & comparable
         # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
         for row in sorted(np.flatnonzero(differs.any(1)).tolist(), key=lambda row: differs[row].argmax()):
@@ -127,7 +127,7 @@ class Ranks(Check[Step]):
         if split is None or not self._reported.is_new(req, "note" if culprit is None else "fault"):
             return
         where, differing = self._order.locate(place, ~np.isnan(apart)), self._order.differing(apart)
-        through = f"agree through {where['last_good']}, then " if where["last_good"] else ""
+        through = agree_through(where["last_good"])
         message = (
             f"For {req} the ranks {through}differ by {percent(apart[place])} at {where['checkpoint']}"
             f"{', which is within rounding' if culprit is None else ''}: {split.sides()}."

@@ -12,7 +12,7 @@ from .base import Check
 class Tokens(Check[Step]):
     def see(self, moment: Moment[Step]) -> None:
         scratch, steps = self.context.scratch, moment.records.values()
-        for admission in next(iter(steps)).admitted:
+        for admission in moment.lead.admitted:
             scratch.add_prompt(admission.req, admission.tokens[: admission.prompt_len])
         step = next((step for step in steps if step.samples), None)
         if step and (samples := step.samples):

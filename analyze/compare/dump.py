@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tap.record import FORMAT, Checkpoint
+from ...tap.record import Checkpoint
 from ...tap.shapes import build
-from ..errors import InputError
+from ..errors import InputError, refuse_newer_format
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ def load_dump(path: Path) -> Dump:
 def _check(path: Path, data: Any) -> Dump:
     extra = data.get("extra") if isinstance(data.get("extra"), dict) else {}
     ours = isinstance(extra.get("format"), int)
-    if ours and extra["format"] > FORMAT:
-        raise InputError(f"{path} is in format {extra['format']}, and this tapreport reads {FORMAT}: upgrade it")
+    refuse_newer_format(path, extra.get("format"))
     plain = (str, int, float, type(None))
     rows = [
         {str(name): value for name, value in row.items() if isinstance(value, plain)}

@@ -7,7 +7,7 @@ from typing import Any
 from ...tap.record import LOCAL, Uncovered
 from ..findings import Coverage, Finding, Verdict
 from ..glm53.record import layer_of
-from ..phrases import count, listed, percent
+from ..phrases import agree_through, count, listed, percent
 from .dump import Dump, load_dump
 from .measure import Measure, measure
 from .pairing import pair_rows, same_prefix
@@ -83,7 +83,7 @@ def _first_above(a: Dump, measures: list[Measure], rel: float, where: dict[str, 
     else:
         how = f"differ by {percent(min(bad.rel or 0, 1e4))}, above --rel {rel:g}"
     message = (
-        f"The rows {f'agree through {last_good}, then ' if last_good else ''}{how}. "
+        f"The rows {agree_through(last_good)}{how}. "
         f"{sum(each.above for each in measures)} of {count(len(measures), 'checkpoint')} are above the threshold."
     )
     declared = a.declared.get(bad.checkpoint)

@@ -2,7 +2,7 @@
 
 from ..checks.base import Check, Context
 from ..findings import Coverage, Finding
-from ..phrases import count, listed, ranks_named
+from ..phrases import agree_through, count, listed, ranks_named
 from ..scratch import PairStep
 from ..stream import Moment
 from .record import Fields, Glm53Step, layer_of
@@ -40,7 +40,7 @@ def _explain(step: Glm53Step, pair: Fields, place: int, ranks: list[int]) -> Fin
     first, differing, size = str(pair["first_diff"]), pair.get("diffs") or [], pair.get("first_diff_nbytes_ne")
     last_good = list(step.cps)[place - 1] if 0 < place < len(step.cps) else None
     message = (
-        f"{pair['a']} and {pair['b']} {f'agree through {last_good}, then ' if last_good else ''}differ"
+        f"{pair['a']} and {pair['b']} {agree_through(last_good)}differ"
         f"{'' if size is None else f' in {size} bytes'} on {ranks_named(ranks)}. "
         f"{pair.get('ndiff')} of {pair.get('ncp')} checkpoints differ{': ' if differing else ''}{listed(differing)}. "
         "This tap holds only hashes, so it cannot say by how much, or which twin is wrong."

@@ -9,7 +9,7 @@ from .record import Glm53Step
 
 class Tokens(Check[Glm53Step]):
     def see(self, moment: Moment[Glm53Step]) -> None:
-        step = next(iter(moment.records.values()))
+        step = moment.lead
         positions = {row["req"]: row.get("pos") for row in step.rows}
         gaps = {pick["req"]: pick.get("gap") for pick in step.sample}
         self.context.scratch.add_tokens(

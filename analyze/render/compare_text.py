@@ -9,7 +9,7 @@ def write_comparison_text(comparison: Comparison) -> None:
     out = Terminal()
     if first := next(iter(comparison.findings), None):
         out.verdict(comparison.verdict, first.title, place_of(first))
-        out.sentences(first.message, 2)
+        out.sentences(first.message)
     else:
         title = f"{len(comparison.checkpoints)} checkpoints agree within {comparison.rel:g}"
         out.verdict(Verdict.CLEAN, title, f"position {comparison.rows[0]['pos']}")

@@ -41,6 +41,6 @@ class Terminal:
     def verdict(self, verdict: Verdict, title: str, place: str = "") -> None:
         self.line((verdict.name, STYLES[verdict]), "  ", (title, "bold"), "    ", (place, "dim"))
 
-    def sentences(self, text: str, indent: int) -> None:
+    def sentences(self, text: str) -> None:
         for sentence in re.split(r"(?<=\.) (?=\S)", text):
-            self.line(" " * indent, sentence)
+            self.line("  ", sentence)

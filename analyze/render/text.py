@@ -47,7 +47,7 @@ def write_report_text(report: Report) -> None:
 def _verdict(out: Terminal, report: Report, root: Finding | None) -> None:
     if root:
         out.verdict(Verdict.FAULT, root.title, place_of(root))
-        out.sentences(root.message, 2)
+        out.sentences(root.message)
         _consequences(out, report, root)
         if root.next:
             out.line("  next: ", (root.next, "cyan"))
@@ -55,9 +55,9 @@ def _verdict(out: Terminal, report: Report, root: Finding | None) -> None:
         ran, notes = sum(check.ran for check in report.checks), sum(1 for _ in report.scratch.findings())
         title = f"{count(ran, 'check')} found no fault in {count(report.span.count, 'step')}"
         out.verdict(Verdict.CLEAN, title, count(notes, "note") if notes else "")
-    elif gap := next((finding for finding in report.findings() if finding.missing_evidence), None):
+    elif gap := next(report.findings(lambda finding: finding.missing_evidence), None):
         out.verdict(Verdict.INCONCLUSIVE, f"no fault was found, but {gap.title}", place_of(gap))
-        out.sentences(gap.message, 2)
+        out.sentences(gap.message)
     else:
         out.verdict(Verdict.INCONCLUSIVE, "nothing to check")
         out.line("  ", _why_nothing(report))
@@ -115,7 +115,7 @@ def _section_of(finding: Finding) -> str:
 
 
 def _section(out: Terminal, report: Report, section: str, root: Finding | None, whole: bool) -> None:
-    findings = (finding for finding in report.findings() if _section_of(finding) == section)
+    findings = report.findings(lambda finding: _section_of(finding) == section)
     entries, hidden = ((_Repeats(finding, finding) for finding in findings), 0) if whole else _fold(findings)
     shown = 0
     for entry in entries:

@@ -41,7 +41,9 @@ def blame(pair: Comparison, rank: int, place: int, recent: Sequence[Batch]) -> B
         if first.batch is second.batch and oddness[0] > oddness[1] * _SLACK:
             return Blame(first, second, None)
     # Decode rests on the cache and on graphs, and prefill is the second opinion.
-    return Blame(first, second, None) if first.phase < second.phase else Blame(second, first, None)
+    if (first.phase, second.phase) == ("decode", "prefill"):
+        return Blame(first, second, None)
+    return Blame(second, first, None)
 
 
 def _norms(pair: Comparison, batch: Batch, rank: int, place: int) -> Floats:

@@ -13,7 +13,6 @@ from ...phrases import count
 from ...scratch import PairStep
 from ...stream import Moment
 from ..base import Check, Context, Reported
-from ..order import Order
 from .blame import blame
 from .comparison import Comparison, Twin
 from .index import Batch, First, Index
@@ -26,7 +25,7 @@ class Pairs(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
         self._headers = context.run.headers
-        self._order = Order(self._headers)
+        self._order = context.order
         self._index = Index(context)
         self._lineage = Lineage()
         self._reported = Reported()
@@ -37,17 +36,14 @@ class Pairs(Check[Step]):
     def prime(self, moment: Moment[Step]) -> None:
         batch = Batch.of(moment.records)
         self._recent.append(batch)
-        self._lineage.forget()
         self._lineage.advance(batch.lead, batch.digests)
 
     def see(self, moment: Moment[Step]) -> None:
         self._reported.update(moment)
         batch = Batch.of(moment.records)
         lead = batch.lead
-        if not self._recent or self._recent[-1].lead.step != moment.step - 1:
-            self._lineage.forget()
         marks = self._lineage.advance(lead, batch.digests)
-        self._unkeyed += int(((lead.keys == 0) & self.context.wanted(lead)[lead.owners[lead.rows]]).sum())
+        self._unkeyed += int(((lead.keys == 0) & self.context.wanted(lead)[lead.row_owners]).sum())
         comparisons: list[Comparison] = []
         new_rows = []
         for key, rows in twins_in(lead).items():
@@ -56,10 +52,11 @@ class Pairs(Check[Step]):
                 comparisons += self._against_first(first, Twin(batch, spokesman))
             else:
                 new_rows.append(spokesman)
+        noise = Noise.of(next(iter(self._headers.values())), lead.weights)
         # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
-        judged = [(self._culprit(pair), pair) for pair in comparisons]
+        judged = [(noise.culprit(pair.apart, pair.lockstep), pair) for pair in comparisons]
         for culprit, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
-            self._report_split(pair, culprit)
+            self._report_split(pair, culprit, noise)
         self._index.add(moment, batch, [(row, self._is_broken(batch.req(row))) for row in new_rows])
         self._recent.append(batch)
 
@@ -126,14 +123,8 @@ class Pairs(Check[Step]):
             compared = Comparison(twin, twin, self._headers, self._order).compared
             self.context.scratch.add_pair(PairStep(twin.step, twin.pos, twin.req, req, step, None, 0, compared, 0.0))
 
-    def _noise(self, pair: Comparison) -> Noise:
-        return Noise.of(next(iter(self._headers.values())), pair.second.batch.lead.weights)
-
-    def _culprit(self, pair: Comparison) -> int | None:
-        return self._noise(pair).culprit(pair.apart, pair.lockstep)
-
-    def _report_split(self, pair: Comparison, culprit: int | None) -> None:
-        first, second, noise = pair.first, pair.second, self._noise(pair)
+    def _report_split(self, pair: Comparison, culprit: int | None, noise: Noise) -> None:
+        first, second = pair.first, pair.second
         if self._is_broken(first.req) or self._is_broken(second.req):
             return
         if culprit is None:

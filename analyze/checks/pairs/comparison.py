@@ -30,8 +30,7 @@ class Twin:
 
     @property
     def phase(self) -> str:
-        lead = self.batch.lead
-        return "prefill" if lead.prefill[lead.owners[lead.rows[self.row]]] else "decode"
+        return self.batch.lead.phase_of(self.batch.lead.rows[self.row])
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Batch:
     @cached_property
     def digests(self) -> Hashes:
         """One number for each row, equal only if all its fingerprints on all ranks are."""
-        return np.asarray(np.sum([step.prints.hashes.sum(1) for step in self.steps.values()], 0, np.uint64))
+        return np.asarray(np.sum([step.prints.digests() for step in self.steps.values()], 0, np.uint64))
 
     def req(self, row: int) -> str:
         return self.lead.req_of(self.lead.rows[row])

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....tap.noise import Noise
 from ...findings import Finding
-from ...phrases import count, percent, ranks_named
+from ...phrases import agree_through, count, percent, ranks_named
 from ..base import deeper
 from .blame import Blame
 from .comparison import Comparison, Twin
@@ -20,7 +20,7 @@ def split_finding(
     twin, other = (blamed.twin, blamed.other) if blamed else (pair.second, pair.first)
     where, differing = pair.order.locate(place, ~np.isnan(pair.apart)), pair.order.differing(pair.apart)
     size, largest = float(pair.apart[place]), float(np.nanmax(pair.apart))
-    through = f"agree through {where['last_good']}, then " if where["last_good"] else ""
+    through = agree_through(where["last_good"])
     measured = sum(not np.isnan(apart[place]) for apart in pair.by_rank.values())
     some_ranks = f" on {ranks_named(ranks)}" if len(ranks) < measured else ""
     widest = f", the widest by {percent(largest)}" if np.isfinite(largest) else ""
