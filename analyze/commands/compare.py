@@ -1,0 +1,43 @@
+"""`tapreport compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..conventions import Json, epilog, verdict_as_exit_code
+from ..errors import InputError
+from ..render.json_out import write_json
+
+DEFAULT_REL = 0.05
+
+
+def register(app: typer.Typer) -> None:
+    app.command(epilog=epilog("tapreport compare decode.pt prefill.pt --pos 87"))(compare)
+
+
+def compare(
+    decode: Annotated[Path, typer.Argument(metavar="DECODE.pt", help="A dump of a decode step.")],
+    prefill: Annotated[Path, typer.Argument(metavar="PREFILL.pt", help="A dump of the same tokens as a prompt.")],
+    pos: Annotated[int, typer.Option(metavar="N", help="The position of the row.")],
+    req: Annotated[
+        list[str] | None, typer.Option(metavar="SUBSTR", help="The request, if ambiguous. Twice: one for each dump.")
+    ] = None,
+    rel: Annotated[float | None, typer.Option(metavar="X", help="The relative error that counts.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare one row of two dumps, checkpoint by checkpoint."""
+    rel = DEFAULT_REL if rel is None else rel
+    if not rel >= 0:
+        raise InputError(f"--rel {rel} is not a number from 0 up")
+    # Imported here, because they bring torch.
+    from ..compare.judge import CAVEAT, compare_dumps
+    from ..render.compare_text import write_comparison_text
+
+    result = compare_dumps(decode, prefill, pos, req or [], rel)
+    with verdict_as_exit_code(result.verdict):
+        if as_json:
+            details = {name: value for name, value in vars(result).items() if name != "verdict"}
+            write_json(result.verdict, **details, checks=result.checks, caveat=CAVEAT)
+        else:
+            write_comparison_text(result)

@@ -1,0 +1,48 @@
+"""`tapreport DIR`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...tap.steps import StepRange
+from ..conventions import Json, epilog, verdict_as_exit_code
+from ..errors import InputError
+from ..render.json_out import write_report_json
+from ..render.text import write_report_text
+from ..report import Query, build_report
+from .compare import compare
+
+
+def register(app: typer.Typer) -> None:
+    app.command(epilog=epilog("tapreport vllm-tap --steps 200-320"))(report)
+
+
+def report(
+    folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="The tap folder, or one of its files.")] = None,
+    steps: Annotated[str, typer.Option(metavar="A-B", help="Only these steps: A-B, A-, -B or A.")] = "",
+    req: Annotated[str, typer.Option(metavar="SUBSTR", help="Only requests whose id contains this.")] = "",
+    all_pairs: Annotated[bool, typer.Option("--all-pairs", help="List every comparison of twins.")] = False,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run, not the latest.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="PATH", help="Show tokens as text with this.")] = None,
+    as_json: Json = False,
+    dumps: Annotated[
+        tuple[Path, Path] | None, typer.Option("--compare", metavar="A B", help="The same as `tapreport compare A B`.")
+    ] = None,
+    pos: Annotated[int | None, typer.Option(hidden=True)] = None,
+    rel: Annotated[float | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Check a tap: twins, events, ranks and tokens. This is the default command."""
+    if dumps:
+        if pos is None:
+            raise InputError("--compare needs --pos N, the position of the row")
+        compare(*dumps, pos, [req] if req else None, rel, as_json)
+    if folder is None:
+        raise InputError("name a tap folder, as in `tapreport vllm-tap`")
+    try:
+        step_range = StepRange.parse(steps) if steps else StepRange()
+    except ValueError as error:
+        raise InputError(f"--steps {error}") from None
+    result = build_report(folder, Query(step_range, req, run, all_pairs, tokenizer))
+    with verdict_as_exit_code(result.verdict):
+        (write_report_json if as_json else write_report_text)(result)
