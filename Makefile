@@ -12,7 +12,7 @@ test: $(VENV)/.vllm
 	$(BIN)/python -m pytest
 
 test-fast: $(VENV)/.base
-	$(BIN)/python -m pytest -m "not vllm"
+	$(BIN)/python -m pytest -m "not vllm and not slow"
 
 # mypy cannot follow setuptools' package-dir, so a link gives the folders their installed names.
 lint: $(VENV)/.base
