@@ -35,3 +35,8 @@ def percent(fraction: float) -> str:
     if fraction < 3e-4:
         return "under 0.03%"
     return f"{fraction:.0%}" if fraction >= 0.095 else f"{fraction * 100:.2g}%"
+
+
+def shortened(text: str, most: int) -> str:
+    """At most `most` characters, cut in the middle: ids and names differ at both ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"

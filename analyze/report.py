@@ -10,7 +10,9 @@ from typing import Any
 from ..tap.record import Loss
 from ..tap.steps import StepRange
 from . import checks, glm53
+from .charts import HeatMap, Strip
 from .checks.base import Check, Context
+from .checks.order import Order
 from .completeness import Completeness, file_notes, missing_rank, recorder_error
 from .findings import INPUTS, Coverage, Finding, Verdict
 from .phrases import steps_named
@@ -18,6 +20,8 @@ from .runs import Run, open_tap
 from .scratch import Scratch, Timeline
 from .stream import RankStream, side_by_side
 from .tokenizer import Decode, find_decoder
+
+_HEAT_CAPTION = "Twins against each other, ranks against each other, and non-finite values."
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Query:
     run: str | None = None
     all_pairs: bool = False
     tokenizer: str | None = None
+    charts: bool = False
 
 
 @dataclass
@@ -54,13 +59,19 @@ class Report:
     checks: list[Coverage]
     scratch: Scratch
     decode: Decode | None = None
+    heat: HeatMap | None = None
+    strip: Strip | None = None
 
     @cached_property
     def verdict(self) -> Verdict:
-        if any(finding.severity == "fault" for finding in self.scratch.findings()):
+        if self.cause and self.cause.severity == "fault":
             return Verdict.FAULT
-        complete = not any(finding.missing_evidence for finding in self.scratch.findings())
-        return Verdict.CLEAN if complete and any(check.ran for check in self.checks) else Verdict.INCONCLUSIVE
+        return Verdict.CLEAN if not self.cause and any(check.ran for check in self.checks) else Verdict.INCONCLUSIVE
+
+    @cached_property
+    def cause(self) -> Finding | None:
+        """The finding that decides the verdict: the first fault, or else the first gap in the evidence."""
+        return next(self.findings(lambda finding: finding.severity == "fault" or finding.missing_evidence), None)
 
     def findings(self, keep: Callable[[Finding], bool] | None = None) -> Iterator[Finding]:
         return map(self._with_parting, filter(keep, self.scratch.findings()))
@@ -87,11 +98,18 @@ def build_report(path: Path, query: Query) -> Report:
     decode = find_decoder(run.header if run else None, query.tokenizer)
     for note in file_notes(tap, run):
         scratch.add_finding(note, INPUTS)
-    coverage = _check_run(run, query, scratch, span) if run else [Coverage("steps", False, reason="no records")]
-    return Report(query, run, [other for other in tap.runs if other is not run], span, coverage, scratch, decode)
+    if run is None:
+        return Report(query, run, [], span, [Coverage("steps", False, reason="no records")], scratch)
+    heat = HeatMap(Order(run.headers).checkpoints, _HEAT_CAPTION) if query.charts else None
+    strip = Strip(rank for ranks in run.replicas for rank in ranks) if query.charts else None
+    coverage = _check_run(run, query, scratch, span, heat, strip)
+    others = [other for other in tap.runs if other is not run]
+    return Report(query, run, others, span, coverage, scratch, decode, heat, strip)
 
 
-def _check_run(run: Run, query: Query, scratch: Scratch, span: Span) -> list[Coverage]:
+def _check_run(
+    run: Run, query: Query, scratch: Scratch, span: Span, heat: HeatMap | None, strip: Strip | None
+) -> list[Coverage]:
     def on_loss(rank: int, loss: Loss) -> None:
         if query.steps.overlaps(loss.step, loss.last_step):
             scratch.add_finding(recorder_error(rank, loss), INPUTS)
@@ -103,7 +121,7 @@ def _check_run(run: Run, query: Query, scratch: Scratch, span: Span) -> list[Cov
         rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank))
         for rank, pieces in sorted(run.pieces.items())
     }
-    context = Context(run, streams, scratch, query.req, query.all_pairs)
+    context = Context(run, streams, scratch, query.req, query.all_pairs, heat)
     running: list[Check[Any]] = [check(context) for check in dialect.CHECKS]
     for ranks in run.replicas:
         present = {rank: streams[rank] for rank in ranks if rank in streams}
@@ -117,6 +135,8 @@ def _check_run(run: Run, query: Query, scratch: Scratch, span: Span) -> list[Cov
                 continue
             span.add(moment.step)
             completeness.see(moment)
+            if strip:
+                strip.add(moment.step, moment.records)
             for check in running:
                 check.see(moment)
         completeness.finish(present)

@@ -6,7 +6,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from ...tap.noise import Noise
+from ...tap.prints import Floats
 from ...tap.record import Flags, Header, Step
+from ..charts import HeatMap
 from ..findings import Coverage
 from ..runs import Run
 from ..scratch import Scratch
@@ -27,10 +30,18 @@ class Context(Generic[R]):
     scratch: Scratch
     req: str = ""
     all_pairs: bool = False
+    heat: HeatMap | None = None  # with `--html`: a check that measures rows draws on it, in `order`
 
     @cached_property
     def order(self) -> Order:
         return Order(self.run.headers)
+
+    def draw(self, pos: int, apart: Floats, noise: Noise, lockstep: bool) -> None:
+        """Puts one comparison on the heat map, against the bounds that judge it."""
+        if self.heat:
+            bounds = np.full(len(apart), noise.gross)
+            bounds[(apart > 0).argmax()] = noise.first_bound(lockstep)
+            self.heat.add(pos, apart, bounds)
 
     def wanted(self, step: Step) -> Flags:
         """For each of the step's requests, whether `--req` selects it."""

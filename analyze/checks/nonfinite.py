@@ -24,7 +24,10 @@ class NonFinite(Check[Step]):
             wanted = self.context.wanted(step)[step.row_owners]
             rows = max(rows, int((wanted & step.prints.hashes.any(1)).sum()))
             for row in np.flatnonzero(step.prints.nonfinite.any(1) & wanted).tolist():
-                spot = int((self._order.spread(rank, step.prints.nonfinite[row], 0) > 0).argmax()), row
+                bad = self._order.spread(rank, step.prints.nonfinite[row], 0) > 0
+                if heat := self.context.heat:
+                    heat.add(step.positions[step.rows[row]], np.where(bad, np.inf, np.nan), 0)
+                spot = int(bad.argmax()), row
                 spots = firsts.setdefault(step.req_of(step.rows[row]), {})
                 spots[rank] = min(spots.get(rank, spot), spot)
         self.rows += rows

@@ -105,6 +105,13 @@ class Ranks(Check[Step]):
         comparable = (hashes != 0).all(0) & self._replicated  # [rows, checkpoints]
         comparable &= self.context.wanted(lead)[lead.row_owners, None]
         differs = (hashes != hashes[0]).any(0) & comparable
+        for row in np.flatnonzero(comparable.any(1)).tolist() if self.context.heat else ():
+            apart = np.where(comparable[row], self._widest(steps, row) if differs[row].any() else 0, np.nan)
+            noise, fresh = (
+                Noise.of(self._headers[next(iter(steps))]),
+                not self._reported.has(lead.req_of(lead.rows[row]), "note"),
+            )
+            self.context.draw(lead.positions[lead.rows[row]], apart, noise, fresh)
         # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
         for row in sorted(np.flatnonzero(differs.any(1)).tolist(), key=lambda row: differs[row].argmax()):
             if not self._reported.has(lead.req_of(lead.rows[row]), "fault"):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ...tap.steps import StepRange
-from ..conventions import Json, epilog, verdict_as_exit_code
+from ..conventions import Html, Json, epilog, verdict_as_exit_code
 from ..errors import InputError
 from ..render.json_out import write_report_json
 from ..render.text import write_report_text
@@ -25,6 +25,7 @@ def report(
     all_pairs: Annotated[bool, typer.Option("--all-pairs", help="List every comparison of twins.")] = False,
     run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run, not the latest.")] = None,
     tokenizer: Annotated[str | None, typer.Option(metavar="PATH", help="Show tokens as text with this.")] = None,
+    html: Html = None,
     as_json: Json = False,
     dumps: Annotated[
         tuple[Path, Path] | None, typer.Option("--compare", metavar="A B", help="The same as `tapreport compare A B`.")
@@ -43,6 +44,11 @@ def report(
         step_range = StepRange.parse(steps) if steps else StepRange()
     except ValueError as error:
         raise InputError(f"--steps {error}") from None
-    result = build_report(folder, Query(step_range, req, run, all_pairs, tokenizer))
+    result = build_report(folder, Query(step_range, req, run, all_pairs, tokenizer, charts=html is not None))
+    if html:
+        from ..render.page import write_page
+        from ..render.report_page import page_of
+
+        write_page(html, page_of(result))
     with verdict_as_exit_code(result.verdict):
         (write_report_json if as_json else write_report_text)(result)

@@ -2,11 +2,12 @@
 
 from ..checks.base import Check
 from .events import Events
+from .heat import Heat
 from .pairs import Pairs
 from .ranks import Ranks
 from .record import Glm53Step, decode
 from .tokens import Tokens
 
-CHECKS: list[type[Check[Glm53Step]]] = [Pairs, Events, Ranks, Tokens]
+CHECKS: list[type[Check[Glm53Step]]] = [Pairs, Events, Ranks, Tokens, Heat]
 
 __all__ = ["CHECKS", "decode"]

@@ -23,7 +23,7 @@ Steps = dict[int, Glm53Step]
 
 
 @lru_cache(1 << 14)
-def _is_replicated(name: str) -> bool:
+def is_replicated(name: str) -> bool:
     partial_sum = "moe_experts" in name and ".in" not in name.partition("moe_experts")[2]
     return not partial_sum and not any(part in name for part in _BY_HEAD)
 
@@ -44,7 +44,7 @@ class Ranks(Check[Glm53Step]):
         self._compare_rows(steps, lead)
         self._compare_requests(steps, lead)
         self._compare_named(steps, lead, "ints", [name for name in lead.ints if _is_placement(name)])
-        self._compare_named(steps, lead, "cps", [name for name in lead.cps if _is_replicated(name)])
+        self._compare_named(steps, lead, "cps", [name for name in lead.cps if is_replicated(name)])
 
     def coverage(self) -> list[Coverage]:
         ranks = len(self.context.streams)

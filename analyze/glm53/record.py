@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..pieces import Piece
@@ -70,6 +71,7 @@ def _token(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
+@lru_cache(1 << 14)
 def layer_of(checkpoint: str | None) -> int | None:
     match = re.search(r"(?:^L|layers\.)(\d{1,9})\b", checkpoint or "")
     return int(match[1]) if match else None

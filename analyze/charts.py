@@ -1,0 +1,123 @@
+"""What a page draws, gathered in bounded memory while a run is read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..tap.prints import Floats
+from ..tap.record import Checkpoint
+
+T = TypeVar("T")
+
+MOST_COLUMNS = 128
+_UNSEEN = -1.0
+_LARGEST_FINITE = 1e30
+
+
+class Columns(Generic[T]):
+    """Values along an axis of whole numbers. Columns double in width until the axis fits."""
+
+    def __init__(self, merge: Callable[[T, T], T]) -> None:
+        self._merge = merge
+        self.values: dict[int, T] = {}
+        self.width = 1
+        self.ends: tuple[int, int] | None = None
+
+    def reach(self, at: int) -> None:
+        low, high = self.ends or (at, at)
+        self.ends = min(low, at), max(high, at)
+        while self.ends[1] // self.width - self.ends[0] // self.width >= MOST_COLUMNS:
+            narrow, self.values, self.width = self.values, {}, self.width * 2
+            for column, value in narrow.items():
+                self._put(column // 2, value)
+
+    def add(self, at: int, value: T) -> None:
+        self.reach(at)
+        self._put(at // self.width, value)
+
+    def spans(self) -> dict[int, tuple[int, int]]:
+        """Each column's first and last number."""
+        if self.ends is None:
+            return {}
+        (low, high), width = self.ends, self.width
+        return {
+            c: (max(low, c * width), min(high, (c + 1) * width - 1)) for c in range(low // width, high // width + 1)
+        }
+
+    def _put(self, column: int, value: T) -> None:
+        self.values[column] = self._merge(self.values[column], value) if column in self.values else value
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The worst comparison in one cell of a heat map."""
+
+    checkpoint: str
+    apart: float
+    noise: float
+
+
+class HeatMap:
+    """For each checkpoint and position, the comparison that stood highest above its noise."""
+
+    def __init__(self, checkpoints: Iterable[Checkpoint], caption: str) -> None:
+        """`checkpoints` are in execution order. `caption` says what was compared with what."""
+        self.caption = caption
+        self.checkpoints = list(checkpoints)
+        self.columns: Columns[Floats] = Columns(_worse)  # each [score, apart, noise] by checkpoint
+        self._places = {checkpoint.name: place for place, checkpoint in enumerate(self.checkpoints)}
+
+    def place(self, name: str, layer: int | None) -> int:
+        """A checkpoint's index. A new one goes at the end."""
+        if name not in self._places:
+            self._places[name] = len(self.checkpoints)
+            self.checkpoints.append(Checkpoint(name, layer))
+        return self._places[name]
+
+    def add(self, pos: int, apart: ArrayLike, noise: ArrayLike) -> None:
+        """One row's relative distance at each checkpoint, and the distance that rounding can reach there.
+
+        In `apart`, 0 is identical, NaN is not compared and infinity is non-finite. `noise` may be one
+        number. Infinity there means that no bound is known, and 0 that only hashes were compared.
+        """
+        readings = np.empty((3, len(self.checkpoints)))
+        readings[1], readings[2] = apart, noise
+        score, distance, bound = readings
+        with np.errstate(all="ignore"):
+            np.minimum(distance / bound, _LARGEST_FINITE, out=score)
+        score[~np.isfinite(bound)] = 1  # what cannot be judged is not hidden by what is within its noise
+        score[distance == 0] = 0
+        score[np.isinf(distance)] = np.inf
+        score[np.isnan(distance)] = _UNSEEN
+        self.columns.add(int(pos), readings)
+
+    def reading(self, column: int, places: Sequence[int]) -> Reading | None:
+        readings = self.columns.values.get(column)
+        if readings is None or not (known := [place for place in places if place < readings.shape[1]]):
+            return None
+        worst = known[int(readings[0, known].argmax())]
+        score, apart, noise = readings[:, worst].tolist()
+        return None if score == _UNSEEN else Reading(self.checkpoints[worst].name, apart, noise)
+
+
+def _worse(old: Floats, new: Floats) -> Floats:
+    longer, shorter = (old, new) if old.shape[1] >= new.shape[1] else (new, old)
+    np.copyto(longer[:, : shorter.shape[1]], shorter, where=shorter[0] > longer[0, : shorter.shape[1]])
+    return longer
+
+
+class Strip:
+    """How many steps each rank recorded, along the run."""
+
+    def __init__(self, ranks: Iterable[int]) -> None:
+        """`ranks` are those that should be there."""
+        self.ranks = sorted(ranks)
+        self.columns: Columns[Counter[int]] = Columns(Counter.__iadd__)
+
+    def add(self, step: int, ranks: Iterable[int]) -> None:
+        """`ranks` are those that recorded the step."""
+        self.columns.add(step, Counter(iter(ranks)))

@@ -1,0 +1,54 @@
+"""Folds findings that repeat, so that a long run's report stays short."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..findings import Finding
+from ..phrases import count
+
+_MOST_COUNTED = 1000  # requests, for each fold
+
+
+@dataclass
+class Fold:
+    """Findings that say the same of different steps or requests."""
+
+    first: Finding
+    last: Finding
+    times: int
+    reqs: set[str | None]
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Fold":
+        return cls(finding, finding, 1, {finding.req})
+
+    def add(self, finding: Finding) -> None:
+        self.last, self.times = finding, self.times + 1
+        if len(self.reqs) < _MOST_COUNTED:
+            self.reqs.add(finding.req)
+
+    @property
+    def repeats(self) -> str:
+        """For example "41 more times in 3 requests, up to step 320". Empty for a single finding."""
+        if self.times == 1:
+            return ""
+        reqs = f" in {count(len(self.reqs), 'request')}" if len(self.reqs) > 1 else ""
+        more = " or more" if len(self.reqs) == _MOST_COUNTED else ""
+        until = "" if self.last.step is None else f", up to step {self.last.step}"
+        return f"{count(self.times - 1, 'more time')}{reqs}{more}{until}"
+
+
+def fold(findings: Iterable[Finding], most: int) -> tuple[list[Fold], int]:
+    """The first `most` folds, and how many findings belong to none of them."""
+    folds: dict[object, Fold] = {}
+    hidden = 0
+    for finding in findings:
+        # With no step, only the message tells two findings apart.
+        key = finding.title, finding.severity, finding.rank, finding.message if finding.step is None else None
+        if key in folds:
+            folds[key].add(finding)
+        elif len(folds) < most:
+            folds[key] = Fold.of(finding)
+        else:
+            hidden += 1
+    return list(folds.values()), hidden

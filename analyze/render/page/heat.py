@@ -1,0 +1,88 @@
+"""The layer-by-position heat map."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ...charts import HeatMap, Reading
+from ...findings import Finding
+from ...phrases import percent, shortened
+from .grid import Cell, Grid, Lanes, Look, legend
+from .markup import Markup, tag
+
+_MOST_LANES = 110
+# The top of each class, as a multiple of the noise.
+_STEPS = {"low": 0.1, "near": 1, "over": 3, "high": 10, "gross": math.inf}
+_MEANINGS = {
+    "": "not compared",
+    "same": "identical",
+    "low": "under 0.1 of the noise",
+    "near": "within the noise",
+    "over": "1 to 3 times the noise",
+    "high": "3 to 10 times",
+    "gross": "over 10 times",
+}
+# These are in the legend only when they are on the map.
+_RARE = {
+    "unbounded": "differs, with no bound to judge by",
+    "unsized": "hashes differ",
+    "nonfinite": "non-finite",
+    "at-first": "first fault",
+    "at-fault": "later fault",
+}
+
+
+class HeatSection:
+    def __init__(self, heat: HeatMap, findings: Sequence[Finding]) -> None:
+        """The map reaches every finding, even where nothing was compared."""
+        self._heat = heat
+        for finding in findings:
+            if self._place(finding) is not None and finding.pos is not None:
+                heat.columns.reach(finding.pos)
+        groups = defaultdict(list)
+        for place, checkpoint in enumerate(heat.checkpoints):
+            groups[checkpoint.name if checkpoint.layer is None else f"L{checkpoint.layer}"].append(place)
+        self._lanes = Lanes(groups, _MOST_LANES)
+        self._grid = Grid("heat", "position", self._lanes.labels, heat.columns.spans())
+        self._used: set[str] = set()
+
+    def link(self, finding: Finding, first: bool) -> str | None:
+        if (place := self._place(finding)) is None or finding.pos is None:
+            return None
+        self._used.add("at-first" if first else f"at-{finding.severity}")
+        return self._grid.link((self._lanes.of[place], finding.pos // self._heat.columns.width), finding, first)
+
+    def draw(self) -> Markup:
+        heading = tag("h2", "Divergence against noise")
+        if self._heat.columns.ends is None:
+            return tag("section", heading, tag("p", "No two rows could be compared.", css="quiet"))
+        table = self._grid.draw(self._look)
+        caption = tag("p", self._heat.caption, " Each cell shows its worst row and checkpoint.", css="quiet")
+        usual = {css: _MEANINGS[css] for css in (("", "same") if "unsized" in self._used else _MEANINGS)}
+        keys = legend(usual | {css: meaning for css, meaning in _RARE.items() if css in self._used})
+        return tag("section", heading, caption, table, keys)
+
+    def _place(self, finding: Finding) -> int | None:
+        if finding.pos is None or (finding.checkpoint is None and finding.layer is None):
+            return None
+        return self._heat.place(finding.checkpoint or f"L{finding.layer}", finding.layer)
+
+    def _look(self, cell: Cell) -> Look:
+        if (reading := self._heat.reading(cell[1], self._lanes.members[cell[0]])) is None:
+            return "", ""
+        css, size = _grade(reading)
+        self._used.add(css)
+        return css, size if css == "same" else f"{shortened(reading.checkpoint, 32)}: {size}"
+
+
+def _grade(reading: Reading) -> Look:
+    if reading.apart == 0:
+        return "same", "identical"
+    if math.isinf(reading.apart):
+        return "nonfinite", "non-finite"
+    if reading.noise <= 0:
+        return "unsized", "hashes differ"
+    if not math.isfinite(reading.noise):
+        return "unbounded", f"{percent(reading.apart)}, no bound"
+    css = next(css for css, top in _STEPS.items() if reading.apart <= top * reading.noise)
+    return css, f"{percent(reading.apart)}, noise {percent(reading.noise)}"
