@@ -4,6 +4,9 @@ from pathlib import Path
 
 from ..tap.record import FORMAT
 
+# What decoding raises when a record is not what its format says.
+WRONG_SHAPE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
+
 
 class InputError(Exception):
     """Bad usage or unreadable input: exit code 2. The message names the cause."""
@@ -12,3 +15,8 @@ class InputError(Exception):
 def refuse_newer_format(path: Path, version: object) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} is in format {version}, and this tapreport reads {FORMAT}: upgrade it")
+
+
+def wrong_shape(where: str, error: Exception) -> InputError:
+    cause = f"it has no {error}" if isinstance(error, KeyError) else error
+    return InputError(f"{where}: the record has the wrong shape: {cause}")

@@ -10,6 +10,7 @@ from typing import Any
 from ..tap.record import Loss
 from ..tap.steps import StepRange
 from . import checks, glm53
+from .asides import Aside
 from .charts import HeatMap, Strip
 from .checks.base import Check, Context
 from .checks.order import Order
@@ -114,11 +115,17 @@ def _check_run(
         if query.steps.overlaps(loss.step, loss.last_step):
             scratch.add_finding(recorder_error(rank, loss), INPUTS)
 
+    def on_aside(aside: Aside) -> bool:
+        readers = [check for check in running if not aside.fields.keys().isdisjoint(check.ASIDES)]
+        for check in readers if max(aside.step, 1) in query.steps else ():
+            check.see_aside(aside)
+        return bool(readers)
+
     dialect: Any = checks if run.header else glm53
     steps = query.steps
     with_primer = replace(steps, first=steps.first - 1) if steps.first else steps
     streams: dict[int, RankStream[Any]] = {
-        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank))
+        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank), on_aside)
         for rank, pieces in sorted(run.pieces.items())
     }
     context = Context(run, streams, scratch, query.req, query.all_pairs, heat)
@@ -140,6 +147,8 @@ def _check_run(
             for check in running:
                 check.see(moment)
         completeness.finish(present)
+    for check in running:
+        check.finish()
     for warning in dict.fromkeys(warning for header in run.headers.values() for warning in header.warnings):
         scratch.add_finding(Finding("recorder_warning", "note", "the recorder warned", f"{warning}."), INPUTS)
     goes_on = any(stream.goes_on for stream in streams.values())

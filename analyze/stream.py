@@ -9,7 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 from ..tap.record import Header, Loss
 from ..tap.shapes import build
 from ..tap.steps import StepRange
-from .errors import InputError
+from .asides import Aside, is_aside
+from .errors import WRONG_SHAPE, InputError, wrong_shape
 from .lines import parse_line, read_lines
 from .pieces import Piece
 
@@ -54,8 +55,15 @@ class Skipped:
 
 class RankStream(Generic[R]):
     def __init__(
-        self, pieces: list[Piece], steps: StepRange, decode: Decoder[R], on_loss: Callable[[Loss], None]
+        self,
+        pieces: list[Piece],
+        steps: StepRange,
+        decode: Decoder[R],
+        on_loss: Callable[[Loss], None],
+        on_aside: Callable[[Aside], bool] = lambda aside: True,
     ) -> None:
+        """`on_aside` says whether it knew the record. One that it did not know counts as a skipped line."""
+        self._on_aside = on_aside
         self._pieces, self._steps, self._decode, self._on_loss = pieces, steps, decode, on_loss
         self.skipped: dict[Path, Skipped] = {}
         self.goes_on = False  # whether it has steps after the range
@@ -98,14 +106,17 @@ class RankStream(Generic[R]):
             if not cut_short:
                 self._skip(piece, number, damaged=like_record)
             return None
+        if isinstance(piece.header, Header) and "err" not in fields and is_aside(fields):
+            if not self._on_aside(Aside(piece.rank, fields["step"], fields, lambda: f"{piece.path}, line {number}")):
+                self._skip(piece, number, damaged=False)
+            return None
         try:
             if isinstance(piece.header, Header) and "err" in fields:
                 self._on_loss(build(Loss, fields))
                 return None
             return self._decode(fields, piece)
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"{piece.path}, line {number}: the record has the wrong shape: {cause}") from None
+        except WRONG_SHAPE as error:
+            raise wrong_shape(f"{piece.path}, line {number}", error) from None
 
     def _skip(self, piece: Piece, number: int, damaged: bool) -> None:
         skipped = self.skipped.setdefault(piece.path, Skipped(number))

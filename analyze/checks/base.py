@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from ...tap.noise import Noise
 from ...tap.prints import Floats
 from ...tap.record import Flags, Header, Step
+from ..asides import Aside
 from ..charts import HeatMap
 from ..findings import Coverage
 from ..runs import Run
@@ -51,6 +52,8 @@ class Context(Generic[R]):
 class Check(Generic[R]):
     """Sees each step once, a replica at a time, and adds its findings to the scratch database."""
 
+    ASIDES: ClassVar[tuple[str, ...]] = ()  # it is given each line that is no step and has one of these keys
+
     def __init__(self, context: Context[R]) -> None:
         self.context = context
         self.report = context.scratch.add_finding
@@ -61,6 +64,12 @@ class Check(Generic[R]):
 
     def see(self, moment: Moment[R]) -> None:
         raise NotImplementedError
+
+    def see_aside(self, aside: Aside) -> None:
+        """Called in the order of the rank's file: after `see` of the step before the line, and before the next."""
+
+    def finish(self) -> None:
+        """Called once, when every replica has been read."""
 
     def coverage(self) -> list[Coverage]:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Lays out the page and writes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...errors import InputError
@@ -87,7 +87,7 @@ def _findings(folds: list[Fold], links: list[str | None], hidden: int) -> Conten
     return tag("section", tag("h2", "Findings"), tag("ol", items), rest, id="findings") if items else None
 
 
-def _coverage(checks: Sequence[Coverage]) -> Content:
+def _coverage(checks: Sequence[Coverage]) -> Iterator[Markup]:
     for heading, ran in (("Checked", True), ("Not checked", False)):
         lines = [(check.name, check.detail or check.reason) for check in checks if check.ran is ran]
         if len(lines) > _MOST_LINES:
