@@ -48,7 +48,7 @@ def _by_head(site: Site, local: int, total: int, part: str) -> Checkpoint:
     if total == 1:
         shards = 1
     layout = SHARDED if shards > 1 else REPLICATED
-    return Checkpoint(f"L{site.layer}.{part}", site.layer, layout, site.tp_rank * shards // ranks, shards)
+    return Checkpoint(f"L{site.layer}.{part}", site.layer, layout, site.tp_rank * shards // ranks, shards, heads=total)
 
 
 def _cache_row(layer: Any, checkpoint: Checkpoint) -> Points:

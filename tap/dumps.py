@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .record import FORMAT, Flags, Header, Ints, Step
 
+_FROM_HEADER = ("run", "rank", "model", "dtype", "device", "level", "quantized", "moe")
+
 
 def build_dump(header: Header, step: Step, held: Ints, chosen: Flags, vectors: dict[str, Tensor]) -> dict[str, Any]:
     """`vectors` has a row for each of `held`, which index the step's fingerprinted rows."""
@@ -21,12 +23,13 @@ def build_dump(header: Header, step: Step, held: Ints, chosen: Flags, vectors: d
         if not missing.all():
             tensors[checkpoint.name] = vectors[checkpoint.name].index_select(0, index)
             tensors[checkpoint.name].view(torch.uint8)[torch.from_numpy(missing)] = 0
-    described = {"run": header.run, "rank": header.rank, "step": step.step, "model": header.model}
+    described = {name: getattr(header, name) for name in _FROM_HEADER}
+    described |= {"step": step.step, "tp": header.sizes.tp, "cache_dtype": header.engine.get("cache_dtype")}
     table = [dict(vars(checkpoint)) for checkpoint in header.checkpoints]
     return {
         "rows": [_describe(step, row) for row in rows.tolist()],
         "cps": tensors,
-        "extra": {"format": FORMAT, **described, "dtype": header.dtype, "checkpoints": table, "absent": absent},
+        "extra": {"format": FORMAT, **described, "checkpoints": table, "absent": absent},
     }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from .events import Audit
 from .mixing import Hashes
 from .prints import Floats, Prints, pack, unpack
 from .shapes import build, column
@@ -36,6 +37,8 @@ class Checkpoint:
     shard: int = 0
     shards: int = 1
     masked: bool = False  # -inf is a mask here
+    heads: int | None = None  # in the unsharded row, if it is made of heads
+    discrete: bool = False  # it holds ids, which are the same or not: no distance means anything
 
 
 @dataclass(frozen=True)
@@ -165,6 +168,7 @@ class Step:
     prints: Prints
     samples: Samples | None = None
     dump: str | None = None
+    audit: Audit | None = None  # None without a cache ledger
 
     @cached_property
     def owners(self) -> Ints:
@@ -188,8 +192,9 @@ class Step:
         return self.reqs[int(self.owners[token])]
 
     def encode(self) -> bytes:
-        fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "prints"}
-        return _line(fields | {"keys": pack(self.keys)} | self.prints.to_json())
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("prints", "audit")}
+        audit = self.audit.to_json() if self.audit else {}
+        return _line(fields | audit | {"keys": pack(self.keys)} | self.prints.to_json())
 
     @classmethod
     def from_json(cls, fields: dict[str, Any], checkpoints: int) -> Self:
@@ -216,6 +221,7 @@ class Step:
             keys=unpack(fields["keys"], "<u8", rows.shape),
             prints=Prints.from_json(fields, (len(rows), checkpoints)),
             samples=samples,
+            audit=Audit.from_json(fields) if "audit" in fields else None,
         )
 
 

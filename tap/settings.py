@@ -12,7 +12,7 @@ Level = Literal["light", "ops", "deep"]
 Vectors = Literal["off", "split"] | StepRange
 T = TypeVar("T")
 
-VARIABLES = ("VLLM_TAP", "VLLM_TAP_DIR", "VLLM_TAP_REQ", "VLLM_TAP_ROWS", "VLLM_TAP_VECTORS", "VLLM_TAP_MAX_MB")
+VARIABLES = ("VLLM_TAP", *(f"VLLM_TAP_{name}" for name in ("DIR", "REQ", "ROWS", "VECTORS", "MAX_MB", "AUDIT_MB")))
 _LEVELS: dict[str, Level | None] = {
     **dict.fromkeys(("0", "off", "false", "no")),
     **dict.fromkeys(("1", "light", "on", "true", "yes"), "light"),
@@ -33,11 +33,21 @@ class Settings:
     rows: int | None = 16  # None: all
     vectors: Vectors = "split"
     max_bytes: int = 4096 << 20
+    audit_mb: float | None = None  # None: the device's default
 
     def describe(self) -> dict[str, object]:
         vectors = "all" if self.vectors == StepRange() else str(self.vectors)
         rows = "all" if self.rows is None else self.rows
-        return {"req": self.req, "rows": rows, "vectors": vectors, "max_mb": self.max_bytes / (1 << 20)}
+        sizes = {
+            "max_mb": self.max_bytes / (1 << 20),
+            "audit_mb": "all" if self.audit_mb == math.inf else self.audit_mb,
+        }
+        return {"req": self.req, "rows": rows, "vectors": vectors, **sizes}
+
+    def audit_bytes(self, device: str) -> int:
+        """How much of the cache a step reads again. Either default is a small part of what the step reads anyway."""
+        default = 2 if device == "cpu" else 64
+        return int(min(default if self.audit_mb is None else self.audit_mb, 1 << 30) * (1 << 20))
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings | None:
@@ -61,6 +71,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings | None:
         rows=read("VLLM_TAP_ROWS", _rows, default.rows, "a number of rows, or all"),
         vectors=read("VLLM_TAP_VECTORS", _vectors, default.vectors, "off, split, all, or a step range such as 200-320"),
         max_bytes=read("VLLM_TAP_MAX_MB", _bytes, default.max_bytes, "a number of megabytes above 0"),
+        audit_mb=read("VLLM_TAP_AUDIT_MB", _audit, default.audit_mb, "a number of megabytes, or all"),
     )
 
 
@@ -82,3 +93,10 @@ def _bytes(text: str) -> int:
     if not 1 <= size < math.inf:
         raise ValueError(text)
     return int(size)
+
+
+def _audit(text: str) -> float | None:
+    size = math.inf if text == "all" else float(text)
+    if not size >= 0:
+        raise ValueError(text)
+    return size
