@@ -1,5 +1,6 @@
 """Accounts for what a tap should hold and does not: ranks, steps, lines, and what the recorder lost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,8 +83,11 @@ class Completeness:
         self._scratch.add_finding(finding, INPUTS)
 
 
-def missing_rank(rank: int) -> Finding:
-    message = f"This run has no file for rank {rank}. Copy every host's tap-rank*.jsonl into one folder."
+def missing_rank(rank: int, others: Sequence[Run] = ()) -> Finding:
+    message = f"This run has no file for rank {rank}."
+    if other := next((run for run in reversed(others) if rank in run.pieces), None):
+        message += f" {other.pieces[rank][0].path} is of another run, {other.id}."
+    message += " Copy every host's tap-rank*.jsonl into one folder."
     return Finding("missing_rank", "note", "a rank is missing", message, rank=rank, missing_evidence=True)
 
 
@@ -105,7 +109,7 @@ def file_notes(tap: Tap, run: Run | None) -> list[Finding]:
     notes = [
         _skipped(f"Skipped {count(lines, 'line')} at the start of {path}.", lines, None, False)
         for path, lines in tap.stray_lines.items()
-        if run and any(piece.path == path for pieces in run.pieces.values() for piece in pieces)
+        if run and path in run.paths
     ]
     for path in tap.unusable:
         message = f"{path} {'has no line that is a tap record' if path in tap.stray_lines else 'is empty'}."

@@ -12,6 +12,14 @@ class InputError(Exception):
     """Bad usage or unreadable input: exit code 2. The message names the cause."""
 
 
+class Vanished(InputError):
+    """A file that was in the folder a moment ago is gone."""
+
+
+class HiddenHeader(InputError):
+    """A file holds a run that a quick survey of it did not find."""
+
+
 def refuse_newer_format(path: Path, version: object) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} is in format {version}, and this tapreport reads {FORMAT}: upgrade it")

@@ -1,42 +1,147 @@
-"""Reads the lines of a tap file, plain or gzipped."""
+"""Reads the lines of a tap file, plain or gzipped, within the limits that docs/files.md states."""
 
 import gzip
+import io
 import json
 import zlib
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from .errors import InputError
+from .errors import InputError, Vanished
 
-LONGEST_LINE = 1 << 30
+LONGEST_STEP = 1 << 30
+LONGEST_HEADER = 256 << 20
+LONGEST_OTHER = 64 << 20
+DEEPEST = 64
+MOST_EXPANSION = 500
+_FREE_EXPANSION = 4 << 20  # a small file may compress as well as it likes
+_CHUNK = 4 << 20
+
+_GZIP = b"\x1f\x8b"
+_UNREADABLE = {
+    (BOM_UTF16_LE, BOM_UTF16_BE): "is UTF-16: save it as UTF-8",
+    (b"PK\x03\x04",): "is a zip archive: unpack it",
+    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "is compressed, and not with gzip: unpack it",
+}
 
 
-def read_lines(path: Path, start: int = 0, end: int | None = None) -> Iterator[tuple[int, bytes]]:
-    """Each line from byte `start` to byte `end`, with its offset."""
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"it nests deeper than the limit of {DEEPEST} levels")
+
+
+class TapFile:
+    """Offsets are those of the unpacked text."""
+
+    def __init__(self, path: Path, raw: "io.BufferedReader[Any]") -> None:
+        self.path, self._raw = path, raw
+        self.packed = raw.peek(2).startswith(_GZIP)  # browsers unpack a download and keep its name
+        self._file: io.BufferedIOBase = gzip.GzipFile(fileobj=raw) if self.packed else raw
+        self.seek, self.read = self._file.seek, self._file.read
+
+    def refuse_other_formats(self) -> None:
+        self.seek(0)
+        start = self.read(512)
+        if start[257:262] == b"ustar":
+            raise InputError(f"{self.path} is a tar archive: unpack it")
+        for marks, cause in _UNREADABLE.items():
+            if start.startswith(marks):
+                raise InputError(f"{self.path} {cause}")
+
+    def line_at(self, offset: int) -> bytes:
+        """Empty at the end of the file."""
+        self.seek(offset)
+        parts, size = [], 0
+        while True:
+            parts.append(part := self._file.readline(_CHUNK))
+            size += len(part)
+            if self.packed and offset + size > _FREE_EXPANSION + MOST_EXPANSION * self._raw.tell():
+                cause = f"expands to over {MOST_EXPANSION} times its size: if it is a tap, unpack it with gunzip"
+                raise InputError(f"{self.path} {cause}")
+            if size > _CHUNK and size > (limit := _longest(parts[0])):
+                raise InputError(f"{locate(self.path, offset)}: it is longer than the limit of {limit >> 20:,} MB")
+            if len(part) < _CHUNK or part.endswith(b"\n"):
+                return b"".join(parts)
+
+    def next_line_start(self, offset: int) -> int:
+        self.seek(offset)
+        while part := self._file.readline(_CHUNK):
+            offset += len(part)
+            if part.endswith(b"\n"):
+                break
+        return offset
+
+
+def _longest(start: bytes) -> int:
+    start = start[:16].removeprefix(BOM_UTF8)
+    if start.startswith(b'{"step"'):
+        return LONGEST_STEP
+    return LONGEST_HEADER if start.startswith(b'{"header"') else LONGEST_OTHER
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[TapFile]:
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb", buffering=1 << 18) as file:
-            file.seek(start)
-            while (end is None or start < end) and (line := file.readline(LONGEST_LINE)):
-                if len(line) == LONGEST_LINE:
-                    raise InputError(f"{path} has a line of over {LONGEST_LINE >> 20} MB")
-                yield start, line
-                start += len(line)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
+        with io.BufferedReader(io.FileIO(path), 1 << 16) as raw:
+            yield TapFile(path, raw)
+    except FileNotFoundError:
+        raise Vanished(f"{path} was removed while it was being read: report on a copy of the folder") from None
+    except EOFError:
+        raise InputError(f"{path} is a gzip file that was cut short: copy it again") from None
+    except (OSError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def line_number(path: Path, offset: int) -> int:
+    """Counted only when a message needs it, so that a reader can seek."""
+    with open_file(path) as file:
+        return 1 + sum(file.read(min(_CHUNK, offset - done)).count(b"\n") for done in range(0, offset, _CHUNK))
+
+
+def locate(path: Path, offset: int) -> str:
+    return f"{path}, line {line_number(path, offset)}"
 
 
 def parse_line(line: bytes) -> dict[str, Any] | None:
-    """The line's JSON object, or None if it holds anything else."""
+    """The line's JSON object, or None if it holds anything else. Raises TooDeep."""
     line = line.removeprefix(BOM_UTF8)
+    if not line[:64].lstrip().startswith((b"{", b"[[")):
+        return None
     try:
         value = orjson.loads(line)
     except orjson.JSONDecodeError:
-        try:
-            value = json.loads(line.decode())  # glm53 writes a bare NaN, which orjson rejects
-        except (ValueError, RecursionError):
-            return None
+        value = _parse_loosely(line)
     return value if isinstance(value, dict) else None
+
+
+def _parse_loosely(line: bytes) -> Any:
+    """glm53 writes a bare NaN, which orjson rejects. What comes back is still fit for orjson to write."""
+    try:
+        value = json.loads(line.decode(), parse_int=lambda text: int(text) if _fits(text) else float(text))
+        if b"\\ud" in line.lower():  # half of a surrogate pair
+            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    except RecursionError:
+        raise TooDeep from None
+    except ValueError:
+        return None
+    return value
+
+
+def _fits(digits: str) -> bool:
+    return len(digits) <= 20 and -(1 << 63) <= int(digits) < 1 << 64
+
+
+def refuse_deep(value: Any) -> None:
+    """For values that are passed on as they are."""
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        level = [each for each in level if isinstance(each, dict | list)]
+        if not level:
+            return
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    raise TooDeep

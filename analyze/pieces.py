@@ -1,18 +1,31 @@
-"""Finds the tap files, and cuts each at its headers."""
+"""Cuts tap files at their headers."""
 
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..tap.record import FORMAT, Header
-from ..tap.shapes import build
-from .errors import InputError, refuse_newer_format
-from .lines import parse_line, read_lines
+import orjson
 
-_PATTERNS = [f"{folder}tap-rank*.jsonl{suffix}" for folder in ("", "*/") for suffix in ("", ".gz")]
-_MOST_RANKS = 1 << 16
+from ..tap.record import FORMAT, Checkpoint, Header
+from ..tap.shapes import build
+from .errors import InputError, Vanished, refuse_newer_format
+from .lines import TooDeep, locate, open_file, parse_line, refuse_deep
+from .seeking import survey
+
+MOST_RANKS = 1 << 16
 _EDGE = 4096  # a header is looked for only this near the ends of a line
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A glm53 piece's first step, which is all that tells its run from another."""
+
+    step: str
+    time: float
+    reqs: frozenset[str]
 
 
 @dataclass
@@ -23,47 +36,70 @@ class Piece:
     rank: int
     header: Header | dict[str, Any]  # a dict in glm53, empty if the file has none
     start: int
-    line: int  # the number of the line at `start`
     end: int | None = None
-    time: float | None = None  # of a glm53 piece's first step
+    opening: Opening | None = None
+
+    def goes_on_in(self, header: dict[str, Any]) -> bool:
+        """Whether that is the header of another segment of this rank and run."""
+        own = self.header
+        return isinstance(own, Header) and (header.get("run"), header.get("rank")) == (own.run, own.rank)
 
 
-def find_files(path: Path) -> list[Path]:
-    """Those in the folder itself or, if it has none, one level down, where several hosts' copies may be."""
-    if path.is_file():
-        if path.suffix == ".pt":
-            raise InputError(f"{path} is a dump: use `tapreport compare`")
-        return [path]
-    if not path.is_dir():
-        raise InputError(f"{path} does not exist")
-    for patterns in (_PATTERNS[:2], _PATTERNS[2:]):
-        if files := sorted(file for pattern in patterns for file in path.glob(pattern) if file.is_file()):
-            return files
-    raise InputError(f"no tap-rank*.jsonl in {path}: was the server started with VLLM_TAP=1 and this VLLM_TAP_DIR?")
+@dataclass
+class Cut:
+    pieces: list[Piece] = field(default_factory=list)
+    strays: int = 0  # lines before the first piece
 
 
-def cut(path: Path) -> tuple[list[Piece], int]:
-    """The file's pieces, and how many lines come before the first of them."""
-    pieces: list[Piece] = []
-    strays = 0
-    for number, (offset, line) in enumerate(read_lines(path), 1):
-        wants_time = bool(pieces) and isinstance(pieces[-1].header, dict) and pieces[-1].time is None
-        if pieces and not wants_time and b'"header"' not in line[:_EDGE] + line[-_EDGE:]:
-            continue
-        at, fields = _parse_end(line)
-        if fields.get("header"):
-            if pieces:
-                pieces[-1].end = offset + at
-            pieces.append(_open_piece(path, fields, offset + len(line), number))
-        elif "step" in fields and "hash" in fields and not pieces:
-            raise InputError(f"{path}, line {number}: a step comes before any header, so it cannot be decoded")
-        elif "step" in fields and "rows" in fields:
-            if not pieces:
-                pieces.append(Piece(path, _glm53_rank(path, fields), {}, offset, number))
-            pieces[-1].time = fields["t"] if isinstance(fields.get("t"), int | float) else 0
-        elif not pieces:
-            strays += bool(line.strip())
-    return pieces, strays
+def cut_files(files: list[Path], thorough: bool) -> dict[Path, Cut]:
+    """A segment that has a successor was closed by the recorder, so its first line says all there is to know."""
+    cuts = {}
+    for file in files:
+        with suppress(Vanished):
+            cuts[file] = _cut(file, thorough, only_first=True)
+    headers = {file: h for file, cut in cuts.items() if cut.pieces and isinstance(h := cut.pieces[0].header, Header)}
+    closed = {(header.run, header.rank, header.segment - 1) for header in headers.values()}
+    for file in cuts:
+        header = headers.get(file)
+        if thorough or not header or (header.run, header.rank, header.segment) not in closed:
+            with suppress(Vanished):
+                cuts[file] = _cut(file, thorough, only_first=False)
+    return cuts
+
+
+def _cut(path: Path, thorough: bool, only_first: bool) -> Cut:
+    cut = Cut()
+    with open_file(path) as file:
+        file.refuse_other_formats()
+        for offset, line in survey(file, thorough):
+            try:
+                _take_line(cut, path, offset, line)
+            except ValueError as error:
+                raise InputError(f"{locate(path, offset)}: {error}") from None
+            if only_first:
+                break
+    return cut
+
+
+def _take_line(cut: Cut, path: Path, offset: int, line: bytes) -> None:
+    pieces = cut.pieces
+    wants_opening = not pieces or (isinstance(pieces[-1].header, dict) and pieces[-1].opening is None)
+    if not wants_opening and b'"header"' not in line[:_EDGE] + line[-_EDGE:]:
+        return
+    at, fields = _parse_end(line)
+    if fields.get("header"):
+        if pieces:
+            pieces[-1].end = offset + at
+        cut.strays += bool(at and not pieces)
+        pieces.append(_open_piece(path, fields, offset + len(line)))
+    elif wants_opening and "step" in fields and "hash" in fields:
+        raise ValueError("a step comes before any header with a `format`, so it cannot be decoded")
+    elif wants_opening and "step" in fields and "rows" in fields:
+        if not pieces:
+            pieces.append(Piece(path, _glm53_rank(path, fields), {}, offset))
+        pieces[-1].opening = _opening(fields)
+    elif not pieces:
+        cut.strays += bool(line.strip())
 
 
 def _parse_end(line: bytes) -> tuple[int, dict[str, Any]]:
@@ -74,23 +110,51 @@ def _parse_end(line: bytes) -> tuple[int, dict[str, Any]]:
     return at, parse_line(line[at:]) or {}
 
 
-def _open_piece(path: Path, fields: dict[str, Any], start: int, number: int) -> Piece:
+def _opening(fields: dict[str, Any]) -> Opening:
+    rows = fields["rows"] if isinstance(fields["rows"], list) else []
+    reqs = frozenset(str(row.get("req")) for row in rows if isinstance(row, dict))
+    time = fields.get("t")
+    return Opening(str(fields["step"]), time if isinstance(time, int | float) and abs(time) < 1e18 else 0, reqs)
+
+
+def _open_piece(path: Path, fields: dict[str, Any], start: int) -> Piece:
     if "format" not in fields:
-        return Piece(path, _glm53_rank(path, fields), fields, start, number + 1)
+        refuse_deep(fields)
+        return Piece(path, _glm53_rank(path, fields), fields, start)
     refuse_newer_format(path, fields["format"])
     try:
-        if fields["format"] != FORMAT:
-            raise ValueError("`format` is not a version number")
-        header = build(Header, fields | {"live": []})
-        sizes = header.sizes.tp, header.sizes.pp, header.sizes.dp
-        if min(sizes) < 1 or not 0 <= header.rank < sizes[0] * sizes[1] * sizes[2] <= _MOST_RANKS:
-            raise ValueError("its rank and sizes do not fit together")
+        header = _build_header(fields)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{path}, line {number}: the header is damaged: {error}") from None
-    return Piece(path, header.rank, header, start, number + 1)
+        raise ValueError(error if isinstance(error, TooDeep) else f"the header is damaged: {error}") from None
+    return Piece(path, header.rank, header, start)
+
+
+def _build_header(fields: dict[str, Any]) -> Header:
+    if fields["format"] != FORMAT:
+        raise ValueError("`format` is not a version number")
+    if not isinstance(table := fields.get("checkpoints"), list):
+        raise ValueError("`checkpoints` is missing")
+    small: dict[str, Any] = fields | {"live": [], "checkpoints": []}
+    refuse_deep(small)
+    header = replace(build(Header, small), checkpoints=_checkpoints(orjson.dumps(table)))
+    sizes = header.sizes.tp, header.sizes.pp, header.sizes.dp
+    if min(sizes) < 1 or not 0 <= header.rank < sizes[0] * sizes[1] * sizes[2] <= MOST_RANKS:
+        raise ValueError("its rank and sizes do not fit together")
+    return header
+
+
+@lru_cache(64)
+def _checkpoints(table: bytes) -> list[Checkpoint]:
+    """Every segment of a rank repeats them."""
+    checkpoints = [build(Checkpoint, entry) for entry in orjson.loads(table)]
+    if len({checkpoint.name for checkpoint in checkpoints}) < len(checkpoints):
+        raise ValueError("two checkpoints have one name")
+    return checkpoints
 
 
 def _glm53_rank(path: Path, fields: dict[str, Any]) -> int:
-    if named := re.match(r"tap-rank(-?\d{1,9})\.", path.name):
+    """Ranks that could not tell their number all call themselves -1, so a file that was renamed knows better."""
+    if named := re.search(r"tap-rank(-?\d{1,9})(?!\d)", path.name):
         return int(named[1])
-    return fields["rank"] if isinstance(fields.get("rank"), int) else 0
+    rank = fields.get("rank")
+    return rank if type(rank) is int and abs(rank) < MOST_RANKS else 0

@@ -1,7 +1,9 @@
 """Runs every check over one run of a tap, in one pass."""
 
+import gc
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,9 +17,10 @@ from .charts import HeatMap, Strip
 from .checks.base import Check, Context
 from .checks.order import Order
 from .completeness import Completeness, file_notes, missing_rank, recorder_error
+from .errors import HiddenHeader
 from .findings import INPUTS, Coverage, Finding, Verdict
 from .phrases import steps_named
-from .runs import Run, open_tap
+from .runs import Run, Tap, open_tap
 from .scratch import Scratch, Timeline
 from .stream import RankStream, side_by_side
 from .tokenizer import Decode, find_decoder
@@ -94,7 +97,26 @@ class Report:
 
 
 def build_report(path: Path, query: Query) -> Report:
-    tap, scratch, span = open_tap(path), Scratch(), Span()
+    with _rare_collections():
+        try:
+            return _read(open_tap(path), query)
+        except HiddenHeader:
+            return _read(open_tap(path, thorough=True), query)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A glm53 line is hundreds of short-lived lists, which would start the cycle collector at every step."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(10_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _read(tap: Tap, query: Query) -> Report:
+    scratch, span = Scratch(), Span()
     run = tap.choose(query.run)
     decode = find_decoder(run.header if run else None, query.tokenizer)
     for note in file_notes(tap, run):
@@ -103,8 +125,10 @@ def build_report(path: Path, query: Query) -> Report:
         return Report(query, run, [], span, [Coverage("steps", False, reason="no records")], scratch)
     heat = HeatMap(Order(run.headers).checkpoints, _HEAT_CAPTION) if query.charts else None
     strip = Strip(rank for ranks in run.replicas for rank in ranks) if query.charts else None
-    coverage = _check_run(run, query, scratch, span, heat, strip)
     others = [other for other in tap.runs if other is not run]
+    for rank in (rank for ranks in run.replicas for rank in ranks if rank not in run.pieces):
+        scratch.add_finding(missing_rank(rank, others), INPUTS)
+    coverage = _check_run(run, query, scratch, span, heat, strip)
     return Report(query, run, others, span, coverage, scratch, decode, heat, strip)
 
 
@@ -125,15 +149,13 @@ def _check_run(
     steps = query.steps
     with_primer = replace(steps, first=steps.first - 1) if steps.first else steps
     streams: dict[int, RankStream[Any]] = {
-        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank), on_aside)
+        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank), on_aside, skim=True)
         for rank, pieces in sorted(run.pieces.items())
     }
     context = Context(run, streams, scratch, query.req, query.all_pairs, heat)
     running: list[Check[Any]] = [check(context) for check in dialect.CHECKS]
     for ranks in run.replicas:
         present = {rank: streams[rank] for rank in ranks if rank in streams}
-        for rank in sorted(set(ranks) - present.keys()):
-            scratch.add_finding(missing_rank(rank), INPUTS)
         completeness = Completeness(scratch, list(present), steps)
         for moment in side_by_side(present):
             if moment.step not in steps:

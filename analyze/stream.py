@@ -1,18 +1,21 @@
 """Streams a run's steps, with the ranks side by side."""
 
-import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from ..tap.record import Header, Loss
 from ..tap.shapes import build
 from ..tap.steps import StepRange
 from .asides import Aside, is_aside
-from .errors import WRONG_SHAPE, InputError, wrong_shape
-from .lines import parse_line, read_lines
+from .errors import WRONG_SHAPE, HiddenHeader, InputError, Vanished, wrong_shape
+from .lines import TapFile, line_number, locate, open_file, parse_line, refuse_deep
 from .pieces import Piece
+from .seeking import seek_step, step_number
+from .skim import skim_step
 
 
 class Record(Protocol):
@@ -27,7 +30,7 @@ R = TypeVar("R", bound=Record)
 Decoder = Callable[[dict[str, Any], Piece], R]
 Place = tuple[int, int]  # a piece's index, and a line's offset in its file
 
-_STEP_NUMBER = re.compile(rb'\{"step": ?(\d{1,18})[,}]')
+_WRITER_LAG = 32  # steps by which an `err` record is looked for ahead of its own
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,15 @@ class RankStream(Generic[R]):
         decode: Decoder[R],
         on_loss: Callable[[Loss], None],
         on_aside: Callable[[Aside], bool] = lambda aside: True,
+        skim: bool = False,
     ) -> None:
-        """`on_aside` says whether it knew the record. One that it did not know counts as a skipped line."""
-        self._on_aside = on_aside
-        self._pieces, self._steps, self._decode, self._on_loss = pieces, steps, decode, on_loss
+        """`on_aside` says whether it knew the record. One that it did not know counts as a skipped line.
+
+        `skim` reads our own format much faster, and is for a `decode` that gives a plain `Step`.
+        """
+        self._pieces, self._steps, self._decode, self._skim = pieces, steps, decode, skim
+        self._on_loss, self._on_aside = on_loss, on_aside
+        self._first = steps.first or 0
         self.skipped: dict[Path, Skipped] = {}
         self.goes_on = False  # whether it has steps after the range
 
@@ -72,56 +80,86 @@ class RankStream(Generic[R]):
         last = 0
         for index, piece in enumerate(self._pieces):
             following = self._pieces[index + 1].header if index + 1 < len(self._pieces) else None
-            if isinstance(following, Header) and following.first_step <= (self._steps.first or 0):
+            if isinstance(following, Header) and following.first_step <= self._first:
                 continue
-            for number, (offset, line) in enumerate(read_lines(piece.path, piece.start, piece.end), piece.line):
-                peeked = _STEP_NUMBER.match(line)
-                if (peeked and int(peeked[1]) < (self._steps.first or 0)) or not line.strip():
-                    continue
-                record = self._read(piece, number, line)
-                if record is None or record.step < (self._steps.first or 0):
-                    continue
+            for record, offset in self._records(piece):
                 if record.step not in self._steps:
                     self.goes_on = True
                     return
                 if last and record.step <= last:
-                    self._skip(piece, number, damaged=True)
+                    self._skip(piece, offset, damaged=True)
                     continue
                 last = record.step
                 yield record, (index, offset)
 
     def reread(self, place: Place) -> R:
         piece = self._pieces[place[0]]
-        for _, line in read_lines(piece.path, place[1]):
-            if fields := parse_line(line):
-                return self._decode(fields, piece)
-        raise InputError(f"{piece.path} changed while it was being read")
+        with open_file(piece.path) as file:
+            record, _ = self._read(piece, file, place[1])
+        if record is None:
+            raise InputError(f"{piece.path} changed while it was being read")
+        return record
 
-    def _read(self, piece: Piece, number: int, line: bytes) -> R | None:
-        fields = parse_line(line)
-        if fields is None or "step" not in fields:
-            like_record = fields is None and (line.startswith((b"{", b"\0")) or b'"step"' in line)
-            # An unfinished last line is still being written, or was when the server died.
-            cut_short = like_record and (not line.endswith(b"\n") or b'{"header"' in line[1:])
-            if not cut_short:
-                self._skip(piece, number, damaged=like_record)
-            return None
-        if isinstance(piece.header, Header) and "err" not in fields and is_aside(fields):
-            if not self._on_aside(Aside(piece.rank, fields["step"], fields, lambda: f"{piece.path}, line {number}")):
-                self._skip(piece, number, damaged=False)
-            return None
+    def _records(self, piece: Piece) -> Iterator[tuple[R, int]]:
+        # A live server's disk budget may remove a segment, whose steps are then reported missing.
+        with suppress(Vanished), open_file(piece.path) as file:
+            target = self._first - (_WRITER_LAG if isinstance(piece.header, Header) else 0)
+            offset = seek_step(file, target, piece.start, piece.end) if target > 1 else piece.start
+            while piece.end is None or offset < piece.end:
+                record, following = self._read(piece, file, offset)
+                if following == offset:
+                    return
+                if record is not None and record.step >= self._first:
+                    yield record, offset
+                offset = following
+
+    def _read(self, piece: Piece, file: TapFile, offset: int) -> tuple[R | None, int]:
+        """The line's step, if it holds one, and the offset of the next line."""
+        skims = self._skim and isinstance(piece.header, Header)
+        if skims and (skimmed := skim_step(file, offset, len(cast(Header, piece.header).checkpoints))):
+            return cast(tuple[R, int], skimmed)
+        line = file.line_at(offset)
+        number = step_number(line)
+        if not line or line.isspace() or (number is not None and number < self._first):
+            return None, offset + len(line)
         try:
-            if isinstance(piece.header, Header) and "err" in fields:
-                self._on_loss(build(Loss, fields))
-                return None
-            return self._decode(fields, piece)
+            record = self._interpret(piece, offset, line)
         except WRONG_SHAPE as error:
-            raise wrong_shape(f"{piece.path}, line {number}", error) from None
+            raise wrong_shape(locate(piece.path, offset), error) from None
+        if isinstance(record, Aside):
+            if not self._on_aside(record):
+                self._skip(piece, offset, damaged=False)
+            record = None
+        # An unfinished line is the last: what the server adds to it from now on is not a line of its own.
+        return record, offset + len(line) if record or line.endswith(b"\n") else offset
 
-    def _skip(self, piece: Piece, number: int, damaged: bool) -> None:
-        skipped = self.skipped.setdefault(piece.path, Skipped(number))
-        skipped.count += 1
-        skipped.damaged += damaged
+    def _interpret(self, piece: Piece, offset: int, line: bytes) -> R | Aside | None:
+        fields = parse_line(line)
+        if fields is None:
+            like_record = line.startswith((b"{", b"\0")) or b'"step"' in line
+            # An unfinished last line is still being written, or was when the server died.
+            before_restart = piece.end is not None and offset + len(line) > piece.end
+            if not (like_record and (before_restart or not line.endswith(b"\n"))):
+                self._skip(piece, offset, damaged=like_record)
+        elif fields.get("header"):
+            if not piece.goes_on_in(fields):
+                raise HiddenHeader(f"{locate(piece.path, offset)}: another run starts here: put it in its own file")
+        elif "step" not in fields:
+            self._skip(piece, offset, damaged=False)
+        elif isinstance(piece.header, Header) and "err" in fields:
+            self._on_loss(build(Loss, fields))
+        elif isinstance(piece.header, Header) and is_aside(fields):
+            refuse_deep(fields)
+            return Aside(piece.rank, fields["step"], fields, partial(locate, piece.path, offset))
+        else:
+            return self._decode(fields, piece)
+        return None
+
+    def _skip(self, piece: Piece, offset: int, damaged: bool) -> None:
+        if piece.path not in self.skipped:
+            self.skipped[piece.path] = Skipped(line_number(piece.path, offset))
+        self.skipped[piece.path].count += 1
+        self.skipped[piece.path].damaged += damaged
 
 
 def side_by_side(streams: dict[int, RankStream[R]]) -> Iterator[Moment[R]]:

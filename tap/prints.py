@@ -1,11 +1,11 @@
 """Fingerprints as they are stored: 48 bytes each, which base64 makes 64."""
 
-import base64
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
+import pybase64
 from numpy.typing import NDArray
 
 from .mixing import Hashes
@@ -25,12 +25,22 @@ SKETCH = np.dtype([("norm", "<f4"), ("peak", "<f2"), ("sums", "<i2", SUMS)])
 Floats = NDArray[np.float64]
 
 
+class Text(Protocol):
+    """A string, or one that is still in its file."""
+
+    def __getitem__(self, part: slice, /) -> str: ...
+
+
 def pack(array: NDArray[Any]) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+    return pybase64.b64encode_as_string(array.tobytes())
 
 
-def unpack(text: str, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape)
+def unpack(text: str | bytes, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    return np.frombuffer(pybase64.b64decode(text, validate=True), dtype).reshape(shape)
+
+
+def packed_length(size: int) -> int:
+    return -(-size // 3) * 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Prints:
 
     hashes: Hashes
     nonfinite: NDArray[np.uint16]
-    packed_sketches: str
+    packed_sketches: Text
 
     @classmethod
     def from_raw(cls, raw: NDArray[Any]) -> Self:
@@ -54,27 +64,42 @@ class Prints:
     def from_json(cls, fields: dict[str, Any], shape: tuple[int, int]) -> Self:
         counts = unpack(fields["nonfinite"], "<u2", shape) if "nonfinite" in fields else np.zeros(shape, "<u2")
         sketches = fields["sketch"]
-        if not isinstance(sketches, str) or len(sketches) != -(-counts.size * SKETCH.itemsize // 3) * 4:
+        if not isinstance(sketches, str) or len(sketches) != packed_length(counts.size * SKETCH.itemsize):
             raise ValueError("its sketches do not match its rows and checkpoints")
+        unpack(sketches, SKETCH, shape)  # damage is refused here, where its line is known
         return cls(unpack(fields["hash"], "<u8", shape), counts, sketches)
 
     def to_json(self) -> dict[str, str]:
         counts = {"nonfinite": pack(self.nonfinite)} if self.nonfinite.any() else {}
-        return {"hash": pack(self.hashes), **counts, "sketch": self.packed_sketches}
+        return {"hash": pack(self.hashes), **counts, "sketch": self.packed_sketches[:]}
 
     @cached_property
     def sketches(self) -> NDArray[Any]:
-        return unpack(self.packed_sketches, SKETCH, self.hashes.shape)
+        return unpack(self.packed_sketches[:], SKETCH, self.hashes.shape)
 
     def digests(self) -> Hashes:
         """One number for each row, equal only if all its fingerprints are."""
         return np.asarray(self.hashes.sum(1))
 
     def norms(self, row: int) -> Floats:
-        return np.asarray(self.sketches["norm"][row], np.float64)
+        return np.asarray(self._sketch(row)["norm"], np.float64)
 
     def sums(self, row: int) -> Floats:
-        return np.asarray(self.sketches["sums"][row] * (self.norms(row) / UNITS_PER_NORM)[:, None])
+        return np.asarray(self._sketch(row)["sums"] * (self.norms(row) / UNITS_PER_NORM)[:, None])
+
+    @cached_property
+    def _decoded(self) -> dict[int, NDArray[Any]]:
+        return {}
+
+    def _sketch(self, row: int) -> NDArray[Any]:
+        """Decodes that row alone. Base64 can be cut only at every third byte."""
+        row = range(len(self.hashes))[row]
+        if row not in self._decoded:
+            width = self.hashes.shape[1]
+            start, size = row * width * SKETCH.itemsize, width * SKETCH.itemsize
+            data = pybase64.b64decode(self.packed_sketches[start // 3 * 4 : packed_length(start + size)])
+            self._decoded[row] = np.frombuffer(data, SKETCH, width, start % 3)
+        return self._decoded[row]
 
 
 def distances(a: Prints, row_a: int, b: Prints, row_b: int) -> Floats:

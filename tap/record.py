@@ -191,6 +191,13 @@ class Step:
     def req_of(self, token: int) -> str:
         return self.reqs[int(self.owners[token])]
 
+    def on_rank(self, time: float, prints: Prints) -> Self:
+        """The same batch as another rank recorded it. The two share their arrays."""
+        step = object.__new__(type(self))
+        shared = {"owners": self.owners, "starts": self.starts, "row_owners": self.row_owners}
+        vars(step).update(vars(self), **shared, time=time, prints=prints)
+        return step
+
     def encode(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("prints", "audit")}
         audit = self.audit.to_json() if self.audit else {}

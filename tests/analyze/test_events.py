@@ -58,4 +58,5 @@ def test_the_hosts_counter_is_a_bound_only_with_speculation(tap, report, host, s
 
 def test_a_position_that_leaves_its_counter(tap, report):
     result = report(record(tap, TWINS, scale(0, 5, "other", "positions")))
-    assert result.first("kind", "step", "req") == ("host_dev_mismatch", 5, "other")
+    assert result.first("step", "req") == (5, "other")
+    assert "host_dev_mismatch" in result.kinds

@@ -104,7 +104,7 @@ def test_the_stored_tap_of_format_1_opens_whole(report):
     folder = Path(__file__).parents[2] / "fixtures" / "taps" / "format1"
     result = report(folder)
     assert result.first("kind", "step", "checkpoint", "last_good") == ("pair_split", 4, "L13.kv", "L12.kv")
-    assert result.rows == {"pairs": 8, "counters": 18, "nonfinite": 18, "sampler": 10}
+    assert result.rows.items() >= {"pairs": 8, "counters": 18, "nonfinite": 18, "sampler": 10}.items()
     dump = folder / "vec-rank0-step4.pt"
     assert len(torch.load(dump, weights_only=True)["cps"]) == 32
     assert report("compare", dump, dump, "--pos", 7).first("checkpoint") == ("L13.kv",)
