@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..tap.prints import Floats
-from ..tap.record import Checkpoint
+from ..tap.record import Checkpoint, Flags
 
 T = TypeVar("T")
 
@@ -29,6 +29,8 @@ class Columns(Generic[T]):
 
     def reach(self, at: int) -> None:
         low, high = self.ends or (at, at)
+        if self.ends and low <= at <= high:
+            return
         self.ends = min(low, at), max(high, at)
         while self.ends[1] // self.width - self.ends[0] // self.width >= MOST_COLUMNS:
             narrow, self.values, self.width = self.values, {}, self.width * 2
@@ -70,6 +72,8 @@ class HeatMap:
         self.checkpoints = list(checkpoints)
         self.columns: Columns[Floats] = Columns(_worse)  # each [score, apart, noise] by checkpoint
         self._places = {checkpoint.name: place for place, checkpoint in enumerate(self.checkpoints)}
+        self._identical: dict[int, bytes] = {}  # by column, the last flags that `add_identical` was given
+        self._width = 1  # of the columns then
 
     def place(self, name: str, layer: int | None) -> int:
         """A checkpoint's index. A new one goes at the end."""
@@ -94,6 +98,15 @@ class HeatMap:
         score[np.isinf(distance)] = np.inf
         score[np.isnan(distance)] = _UNSEEN
         self.columns.add(int(pos), readings)
+
+    def add_identical(self, pos: int, compared: Flags) -> None:
+        """As `add` with distances of 0, and quick when the column shows that already, as in most of a long run."""
+        self.columns.reach(pos := int(pos))
+        if self._width != self.columns.width:
+            self._identical, self._width = {}, self.columns.width
+        if self._identical.get(pos // self._width) != (flags := compared.tobytes()):
+            self._identical[pos // self._width] = flags
+            self.add(pos, np.where(compared, 0, np.nan), 0)
 
     def reading(self, column: int, places: Sequence[int]) -> Reading | None:
         readings = self.columns.values.get(column)

@@ -1,7 +1,7 @@
 """Everything that grows with the tap lives in a temporary database, so that memory stays flat."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ CREATE TABLE findings (note, step, place, body);
 CREATE TABLE pairs (body);
 CREATE TABLE requests (id INTEGER PRIMARY KEY, req TEXT UNIQUE, prompt);
 CREATE TABLE tokens (request, step, pos, token, gap);
-CREATE INDEX tokens_by_request ON tokens (request, pos);
 """
+_MOST_WAITING = 512
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class Scratch:
     def __init__(self) -> None:
         self.db = sqlite3.connect("")  # on disk, private, and deleted when it closes
         self.db.executescript(_SCHEMA)
+        # Tokens are many, so they go in by the batch, and are indexed only when they are first read.
+        self._waiting: list[tuple[int, int, int | None, int, float | None]] = []
+        self._ids: dict[str, int] = {}  # of the requests that the waiting tokens belong to
 
     def add_finding(self, finding: Finding, place: float) -> None:
         """`place` orders the findings of one step."""
@@ -77,17 +80,35 @@ class Scratch:
         self.db.execute("INSERT OR IGNORE INTO requests (req, prompt) VALUES (?, ?)", (req, orjson.dumps(prompt)))
 
     def add_tokens(self, tokens: list[tuple[str, Token]]) -> None:
-        self.db.executemany("INSERT OR IGNORE INTO requests (req) VALUES (?)", ((req,) for req, _ in tokens))
-        self.db.executemany(
-            "INSERT INTO tokens SELECT id, ?, ?, ?, ? FROM requests WHERE req = ?",
-            ((token.step, token.pos, token.token, token.gap, req) for req, token in tokens),
-        )
+        for req, token in tokens:
+            self.add_picks(token.step, [(req, token.pos, token.token, token.gap)])
+
+    def add_picks(self, step: int, picks: Iterable[tuple[str, int | None, int, float | None]]) -> None:
+        """Each is a request, a position, a token and a gap. A gap of NaN is stored as None."""
+        known = self._ids.get
+        self._waiting += [(known(req) or self._enter(req), step, pos, token, gap) for req, pos, token, gap in picks]
+        if len(self._waiting) >= _MOST_WAITING:
+            self._flush()
+
+    def _enter(self, req: str) -> int:
+        self.db.execute("INSERT OR IGNORE INTO requests (req) VALUES (?)", (req,))
+        (self._ids[req],) = self.db.execute("SELECT id FROM requests WHERE req = ?", (req,)).fetchone()
+        return self._ids[req]
+
+    def _flush(self) -> None:
+        self.db.executemany("INSERT INTO tokens VALUES (?, ?, ?, ?, ?)", self._waiting)
+        self._waiting, self._ids = [], {}
+
+    def _index_tokens(self) -> None:
+        self._flush()
+        self.db.execute("CREATE INDEX IF NOT EXISTS tokens_by_request ON tokens (request, pos)")
 
     def requests(self, containing: str) -> Iterator[str]:
         for (req,) in self.db.execute("SELECT req FROM requests WHERE instr(req, ?) ORDER BY id", (containing,)):
             yield req
 
     def timeline(self, req: str) -> Timeline:
+        self._index_tokens()
         found = self.db.execute("SELECT id, prompt FROM requests WHERE req = ?", (req,)).fetchone()
         request, prompt = found or (None, None)
         rows = self.db.execute("SELECT step, pos, token, gap FROM tokens WHERE request = ? ORDER BY rowid", (request,))
@@ -101,4 +122,5 @@ class Scratch:
               AND b.request = (SELECT id FROM requests WHERE req = ?) AND a.token != b.token
             ORDER BY a.pos LIMIT 1
         """
+        self._index_tokens()
         return self.db.execute(query, (req, pos, other)).fetchone()

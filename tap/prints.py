@@ -77,6 +77,11 @@ class Prints:
     def sketches(self) -> NDArray[Any]:
         return unpack(self.packed_sketches[:], SKETCH, self.hashes.shape)
 
+    @cached_property
+    def complete(self) -> bool:
+        """Whether every row has every fingerprint."""
+        return int(np.count_nonzero(self.hashes)) == self.hashes.size
+
     def digests(self) -> Hashes:
         """One number for each row, equal only if all its fingerprints are."""
         return np.asarray(self.hashes.sum(1))

@@ -173,12 +173,12 @@ class Step:
     @cached_property
     def owners(self) -> Ints:
         """For each token, its request's place in the batch."""
-        return np.repeat(np.arange(len(self.reqs)), self.counts)
+        return np.arange(len(self.reqs)).repeat(self.counts)
 
     @cached_property
     def starts(self) -> Ints:
         """For each request, its first token's place in the batch."""
-        return np.cumsum(self.counts) - self.counts
+        return np.asarray(self.counts.cumsum() - self.counts)
 
     @cached_property
     def row_owners(self) -> Ints:
@@ -198,6 +198,10 @@ class Step:
         vars(step).update(vars(self), **shared, time=time, prints=prints)
         return step
 
+    def shares_batch(self, other: "Step") -> bool:
+        """True only if the two are known to differ in nothing but their time and fingerprints."""
+        return self.tokens is other.tokens and self.samples is other.samples
+
     def encode(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("prints", "audit")}
         audit = self.audit.to_json() if self.audit else {}
@@ -208,11 +212,12 @@ class Step:
         """Raises KeyError, TypeError or ValueError for a record of the wrong shape."""
         plain = build(_Plain, fields)
         counts = column(fields, "counts", np.int64, len(plain.reqs))
-        tokens = column(fields, "tokens", np.int64, int(counts.sum()))
+        sizes = counts.tolist()
+        tokens = column(fields, "tokens", np.int64, sum(sizes))
         rows = column(fields, "rows", np.int64)
         samples = Samples.from_json(fields["samples"]) if fields.get("samples") else None
-        indices = np.concatenate([rows, samples.row]) if samples else rows
-        if ((counts < 1) | (counts > len(tokens))).any() or ((indices < 0) | (indices >= len(tokens))).any():
+        indices = rows.tolist() + (samples.row.tolist() if samples else [])
+        if min(sizes, default=1) < 1 or (indices and not 0 <= min(indices) <= max(indices) < len(tokens)):
             raise ValueError("it names rows outside its batch")
         return cls(
             **vars(plain),

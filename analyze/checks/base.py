@@ -1,7 +1,7 @@
 """What every check is given, and what it gives back."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, reduce
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -44,9 +44,40 @@ class Context(Generic[R]):
             bounds[(apart > 0).argmax()] = noise.first_bound(lockstep)
             self.heat.add(pos, apart, bounds)
 
+    def draw_identical(self, pos: int, steps: dict[int, Step], row: int) -> None:
+        """Puts a row on the heat map that has the same bits as what it was compared with."""
+        if self.heat:
+            taken = [self.order.spread(rank, step.prints.hashes[row] != 0, False) for rank, step in steps.items()]
+            self.heat.add_identical(pos, reduce(np.logical_or, taken))
+
     def wanted(self, step: Step) -> Flags:
         """For each of the step's requests, whether `--req` selects it."""
-        return np.array([self.req in req for req in step.reqs], bool)
+        return np.array([self.req in req for req in step.reqs], bool) if self.req else _all(len(step.reqs))
+
+    def wanted_tokens(self, step: Step) -> int:
+        return int(step.counts[self.wanted(step)].sum()) if self.req else len(step.tokens)
+
+    def wanted_rows(self, step: Step) -> int:
+        """How many of the rows that have fingerprints `--req` selects."""
+        return int(self.wanted(step)[step.row_owners].sum()) if self.req else len(step.rows)
+
+
+@lru_cache(1024)
+def _all(count: int) -> Flags:
+    flags = np.ones(count, bool)
+    flags.flags.writeable = False
+    return flags
+
+
+def batches(moment: Moment[Step]) -> list[tuple[Step, list[int]]]:
+    """The ranks in groups that differ only in their fingerprints, so that the rest is checked once for each group."""
+    groups: list[tuple[Step, list[int]]] = []
+    for rank, step in moment.records.items():
+        if groups and groups[-1][0].shares_batch(step):
+            groups[-1][1].append(rank)
+        else:
+            groups.append((step, [rank]))
+    return groups
 
 
 class Check(Generic[R]):

@@ -21,12 +21,17 @@ class BlindSpots(Check[Step]):
 
     def see(self, moment: Moment[Step]) -> None:
         lead = moment.lead
-        wanted = self.context.wanted(lead)[lead.owners]
-        self._bare_rows += int(wanted.sum() - wanted[lead.rows].sum())
+        self._bare_rows += self.context.wanted_tokens(lead) - self.context.wanted_rows(lead)
         if len(lead.rows):
             self._steps += 1
-            fired = [self._order.spread(rank, s.prints.hashes.any(0), False) for rank, s in moment.records.items()]
-            self._fired += np.logical_or.reduce(fired)
+            fired = np.zeros(len(self._fired), bool)
+            for rank, step in moment.records.items():
+                taken = (step.prints.complete and len(step.rows) > 0) or step.prints.hashes.any(0)
+                if taken is True and step.prints.hashes.shape[1] == len(fired):
+                    self._fired += 1
+                    return
+                fired[self._order.places(rank)] |= taken
+            self._fired += fired
 
     def coverage(self) -> list[Coverage]:
         reasons: dict[str, dict[str, None]] = defaultdict(dict)

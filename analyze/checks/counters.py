@@ -1,13 +1,13 @@
 """The host's count of a request's computed tokens against the device's, and its positions against both."""
 
-import numpy as np
+from itertools import compress
 
 from ...tap.alarms import bad_counters
 from ...tap.record import Step
 from ..findings import INPUTS, Coverage, Finding
 from ..phrases import count, ranks_named
 from ..stream import Moment
-from .base import Check, Context, Reported
+from .base import Check, Context, Reported, batches
 
 
 class Counters(Check[Step]):
@@ -20,11 +20,11 @@ class Counters(Check[Step]):
         self._reported.update(moment)
         culprits: dict[str, list[int]] = {}
         rows = 0
-        for rank, step in moment.records.items():
-            wanted = self.context.wanted(step)
-            rows = max(rows, int(step.counts[wanted].sum()))
-            for request in np.flatnonzero(bad_counters(step, self._speculative) & wanted):
-                culprits.setdefault(step.reqs[request], []).append(rank)
+        for step, ranks in batches(moment):
+            rows = max(rows, self.context.wanted_tokens(step))
+            for req in compress(step.reqs, bad_counters(step, self._speculative).tolist()):
+                if self.context.req in req:
+                    culprits.setdefault(req, []).extend(ranks)
         self.rows += rows
         for req, ranks in culprits.items():
             if self._reported.is_new(req):

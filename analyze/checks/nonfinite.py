@@ -21,6 +21,9 @@ class NonFinite(Check[Step]):
         firsts: dict[str, dict[int, tuple[int, int]]] = {}
         rows = 0
         for rank, step in moment.records.items():
+            if step.prints.complete and step.prints.hashes.size and not np.count_nonzero(step.prints.nonfinite):
+                rows = max(rows, self.context.wanted_rows(step))
+                continue
             wanted = self.context.wanted(step)[step.row_owners]
             rows = max(rows, int((wanted & step.prints.hashes.any(1)).sum()))
             for row in np.flatnonzero(step.prints.nonfinite.any(1) & wanted).tolist():

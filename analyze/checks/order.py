@@ -18,10 +18,17 @@ class Order:
                 by_name.setdefault(checkpoint.name, checkpoint)
         self.checkpoints = list(by_name.values())
         index = {name: place for place, name in enumerate(by_name)}
-        self._places = {rank: [index[c.name] for c in header.checkpoints] for rank, header in headers.items()}
+        self._places = {r: np.array([index[c.name] for c in h.checkpoints], np.intp) for r, h in headers.items()}
+        self._whole = {r for r, places in self._places.items() if places.tolist() == list(range(len(index)))}
+
+    def places(self, rank: int) -> NDArray[np.intp]:
+        """Where each of a rank's checkpoints stands."""
+        return self._places[rank]
 
     def spread(self, rank: int, values: Any, fill: Any) -> NDArray[Any]:
         """A rank's [..., its checkpoints] as [..., all checkpoints]."""
+        if rank in self._whole:
+            return np.array(values)
         result = np.full((*values.shape[:-1], len(self.checkpoints)), fill, values.dtype)
         result[..., self._places[rank]] = values
         return result

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...tap.noise import Noise
 from ...tap.prints import Floats, distances
-from ...tap.record import REPLICATED, Step
+from ...tap.record import REPLICATED, Flags, Step
+from ..charts import HeatMap
 from ..findings import INPUTS, SAMPLING, Coverage, Finding
 from ..phrases import agree_through, count, percent
 from ..stream import Moment
@@ -43,6 +44,8 @@ class Ranks(Check[Step]):
         self._headers = context.run.headers
         self._order = context.order
         self._replicated = np.array([c.layout == REPLICATED for c in self._order.checkpoints], bool)
+        self._columns = {rank: self._replicated[self._order.places(rank)].nonzero()[0] for rank in self._headers}
+        self._tables = {rank: self._order.places(rank).tobytes() for rank in self._headers}
         self._reported = Reported()
         self._fingerprinted = 0
 
@@ -65,18 +68,20 @@ class Ranks(Check[Step]):
 
     def _compare(self, steps: dict[int, Step]) -> tuple[int, int]:
         """Returns how many rows it compared, and how many of them by fingerprint."""
-        lead = next(iter(steps.values()))
+        lead, *others = steps.values()
+        if all(map(lead.shares_batch, others)):
+            return self.context.wanted_tokens(lead), self._compare_checkpoints(steps, lead)
         if not any(self.context.wanted(step).any() for step in steps.values()):
             return 0, 0
-        wanted = self.context.wanted(lead)
         batches = {rank: list(zip(step.reqs, step.counts.tolist(), strict=True)) for rank, step in steps.items()}
         if split := vote(batches):
             message = f"The requests and their token counts differ: {split.sides(batches)}."
             self.report(_finding("rank_rows", "batch", split, message, step=lead.step), INPUTS)
             return len(lead.tokens), 0
         self._compare_inputs(steps, lead)
-        fingerprinted = self._compare_checkpoints(steps, lead)
-        return int(lead.counts[wanted].sum()), fingerprinted
+        if any(not np.array_equal(step.rows, lead.rows) for step in others):
+            return self.context.wanted_tokens(lead), 0  # the ranks have different VLLM_TAP_ROWS or VLLM_TAP_REQ
+        return self.context.wanted_tokens(lead), self._compare_checkpoints(steps, lead)
 
     def _compare_inputs(self, steps: dict[int, Step], lead: Step) -> None:
         for kind, what, read in _BY_TOKEN:
@@ -99,24 +104,38 @@ class Ranks(Check[Step]):
             self.report(_finding(kind, what, split, message, step=lead.step, req=req, pos=pos), place)
 
     def _compare_checkpoints(self, steps: dict[int, Step], lead: Step) -> int:
-        if any(not np.array_equal(step.rows, lead.rows) for step in steps.values()):
-            return 0  # the ranks have different VLLM_TAP_ROWS or VLLM_TAP_REQ
+        if not self.context.heat and self._plainly_agree(steps, lead):
+            return self.context.wanted_rows(lead)
         hashes = np.stack([self._order.spread(rank, step.prints.hashes, 0) for rank, step in steps.items()])
         comparable = (hashes != 0).all(0) & self._replicated  # [rows, checkpoints]
         comparable &= self.context.wanted(lead)[lead.row_owners, None]
         differs = (hashes != hashes[0]).any(0) & comparable
-        for row in np.flatnonzero(comparable.any(1)).tolist() if self.context.heat else ():
-            apart = np.where(comparable[row], self._widest(steps, row) if differs[row].any() else 0, np.nan)
-            noise, fresh = (
-                Noise.of(self._headers[next(iter(steps))]),
-                not self._reported.has(lead.req_of(lead.rows[row]), "note"),
-            )
-            self.context.draw(lead.positions[lead.rows[row]], apart, noise, fresh)
+        if self.context.heat:
+            self._draw(self.context.heat, steps, comparable, differs.any(1))
         # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
         for row in sorted(np.flatnonzero(differs.any(1)).tolist(), key=lambda row: differs[row].argmax()):
             if not self._reported.has(lead.req_of(lead.rows[row]), "fault"):
                 self._judge_row(steps, lead, row, np.where(comparable[row], self._widest(steps, row), np.nan), hashes)
         return int(comparable.any(1).sum())
+
+    def _plainly_agree(self, steps: dict[int, Step], lead: Step) -> bool:
+        """The usual case, told quickly: every row has every replicated checkpoint, the same on each rank."""
+        tables = {self._tables[rank] for rank in steps}
+        if len(tables) > 1 or not len(columns := self._columns[next(iter(steps))]) or not lead.prints.complete:
+            return False
+        first, *others = (step.prints.hashes.take(columns, 1).tobytes() for step in steps.values())
+        return all(other == first for other in others)
+
+    def _draw(self, heat: HeatMap, steps: dict[int, Step], comparable: Flags, differs: Flags) -> None:
+        rank, lead = next(iter(steps.items()))
+        for row in np.flatnonzero(comparable.any(1)).tolist():
+            pos = lead.positions[lead.rows[row]]
+            if differs[row]:
+                fresh = not self._reported.has(lead.req_of(lead.rows[row]), "note")
+                apart = np.where(comparable[row], self._widest(steps, row), np.nan)
+                self.context.draw(pos, apart, Noise.of(self._headers[rank]), fresh)
+            else:
+                heat.add_identical(pos, comparable[row])
 
     def _widest(self, steps: dict[int, Step], row: int) -> Floats:
         (first, lead), *others = steps.items()

@@ -7,7 +7,7 @@ from ...tap.record import Step
 from ..findings import SAMPLING, Coverage, Finding
 from ..phrases import count, ranks_named
 from ..stream import Moment
-from .base import Check, Context
+from .base import Check, Context, batches
 
 
 class Sampler(Check[Step]):
@@ -18,18 +18,19 @@ class Sampler(Check[Step]):
     def see(self, moment: Moment[Step]) -> None:
         misses: dict[tuple[str, int], list[tuple[int, int]]] = {}
         counted = False
-        for rank, step in moment.records.items():
+        for step, ranks in batches(moment):
             if (samples := step.samples) is None:
                 continue
             wanted = self.context.wanted(step)[step.owners[samples.row]]
             if not counted:
-                judged = int((wanted & samples.greedy & ~np.isnan(samples.behind)).sum())
+                judged = int(np.count_nonzero(wanted & samples.greedy & ~np.isnan(samples.behind)))
                 self.rows += judged
-                self._unjudged += int(wanted.sum()) - judged
+                self._unjudged += int(np.count_nonzero(wanted)) - judged
                 counted = True
-            for i in np.flatnonzero(missed_argmax(samples) & wanted).tolist():
+            for i in (missed_argmax(samples) & wanted).nonzero()[0].tolist():
                 token = samples.row[i]
-                misses.setdefault((step.req_of(token), int(step.positions[token])), []).append((rank, i))
+                spots = misses.setdefault((step.req_of(token), int(step.positions[token])), [])
+                spots += [(rank, i) for rank in ranks]
         for (req, pos), spots in misses.items():
             self.report(_explain(moment, req, pos, spots), SAMPLING)
 

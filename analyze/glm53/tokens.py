@@ -2,7 +2,6 @@
 
 from ..checks.base import Check
 from ..findings import Coverage
-from ..scratch import Token
 from ..stream import Moment
 from .record import Glm53Step
 
@@ -12,14 +11,13 @@ class Tokens(Check[Glm53Step]):
         step = moment.lead
         positions = {row["req"]: row.get("pos") for row in step.rows}
         gaps = {pick["req"]: pick.get("gap") for pick in step.sample}
-        self.context.scratch.add_tokens(
-            [
-                (req, Token(step.step, positions.get(req), token, gaps.get(req)))
-                for req, fed in step.fed.items()
-                for token in (fed if isinstance(fed, list) else [fed])
-                if isinstance(token, int)
-            ]
+        picks = (
+            (req, positions.get(req), token, gaps.get(req))
+            for req, fed in step.fed.items()
+            for token in (fed if isinstance(fed, list) else [fed])
+            if isinstance(token, int)
         )
+        self.context.scratch.add_picks(step.step, picks)
 
     def coverage(self) -> list[Coverage]:
         return []

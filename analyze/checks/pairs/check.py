@@ -43,20 +43,17 @@ class Pairs(Check[Step]):
         batch = Batch.of(moment.records)
         lead = batch.lead
         marks = self._lineage.advance(lead, batch.digests)
-        self._unkeyed += int(((lead.keys == 0) & self.context.wanted(lead)[lead.row_owners]).sum())
+        self._unkeyed += int(np.count_nonzero((lead.keys == 0) & self.context.wanted(lead)[lead.row_owners]))
         comparisons: list[Comparison] = []
-        new_rows = []
+        new_rows, firsts = [], self._index.lookup(lead)
         for key, rows in twins_in(lead).items():
             spokesman = rows[0] if len(rows) == 1 else self._within_batch(batch, rows, marks, comparisons)
-            if first := self._index.lookup(key, lead.weights):
+            if first := firsts.get(key):
                 comparisons += self._against_first(first, Twin(batch, spokesman))
             else:
                 new_rows.append(spokesman)
-        noise = Noise.of(next(iter(self._headers.values())), lead.weights)
-        # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
-        judged = [(noise.culprit(pair.apart, pair.lockstep), pair) for pair in comparisons]
-        for culprit, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
-            self._report_split(pair, culprit, noise)
+        if comparisons:
+            self._judge(comparisons, Noise.of(next(iter(self._headers.values())), lead.weights))
         self._index.add(moment, batch, [(row, self._is_broken(batch.req(row))) for row in new_rows])
         self._recent.append(batch)
 
@@ -68,6 +65,13 @@ class Pairs(Check[Step]):
             spots.append(f"{count(self._unkeyed, 'row')} whose earlier tokens were not recorded")
         unchecked = [Coverage("twin_rows", False, reason=spot) for spot in spots]
         return [Coverage.of("pairs", self.rows, detail, otherwise), *unchecked]
+
+    def _judge(self, comparisons: list[Comparison], noise: Noise) -> None:
+        # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
+        judged = [(noise.culprit(pair.apart, pair.lockstep), pair) for pair in comparisons]
+        for culprit, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
+            self.context.draw(pair.second.pos, pair.apart, noise, pair.lockstep)
+            self._report_split(pair, culprit, noise)
 
     def _within_batch(self, batch: Batch, rows: list[int], marks: list[Hashable], found: list[Comparison]) -> int:
         """Compares a prefix's rows with each other, and returns the one that most agree with."""
@@ -104,7 +108,14 @@ class Pairs(Check[Step]):
     def _compare(self, pair: Comparison) -> list[Comparison]:
         """Counts and lists the comparison, and returns it if the rows differ."""
         first, second = pair.first, pair.second
-        if not self._wanted(first.req, second.req) or not pair.compared:
+        if not self._wanted(first.req, second.req):
+            return []
+        # After a split nothing more is said of a request, so the sketches are read only to be shown.
+        unshown = not (self.context.all_pairs or self.context.heat)
+        if unshown and (self._is_broken(first.req) or self._is_broken(second.req)) and _hashes_differ(pair):
+            self.rows += 1
+            return []
+        if not pair.compared:
             return []
         differing = self._order.differing(pair.apart)
         self.rows += 1
@@ -119,6 +130,7 @@ class Pairs(Check[Step]):
             return
         self.rows += 1
         self._identical += 1
+        self.context.draw_identical(twin.pos, twin.batch.steps, twin.row)
         if self.context.all_pairs:
             compared = Comparison(twin, twin, self._headers, self._order).compared
             self.context.scratch.add_pair(PairStep(twin.step, twin.pos, twin.req, req, step, None, 0, compared, 0.0))
@@ -145,3 +157,12 @@ class Pairs(Check[Step]):
 
     def _wanted(self, req: str, other: str) -> bool:
         return self.context.req in req or self.context.req in other
+
+
+def _hashes_differ(pair: Comparison) -> bool:
+    for rank, counterpart in pair.counterparts.items():
+        mine = pair.second.batch.steps[rank].prints.hashes[pair.second.row]
+        theirs = pair.first.batch.steps[counterpart].prints.hashes[pair.first.row]
+        if np.count_nonzero((mine != theirs) & (mine != 0) & (theirs != 0)):
+            return True
+    return False

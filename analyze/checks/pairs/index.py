@@ -1,7 +1,7 @@
 """Remembers, on disk, where each prefix was first computed, so that twins meet however far apart they ran."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 import orjson
@@ -15,6 +15,7 @@ _SCHEMA = """
 CREATE TABLE firsts (key INTEGER PRIMARY KEY, digest, req, step, row, suspect, batch);
 CREATE TABLE batches (id INTEGER PRIMARY KEY, places);
 """
+_MOST_PARAMETERS = 900  # older SQLite builds take 999
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,11 @@ class Batch:
     @classmethod
     def of(cls, records: dict[int, Step]) -> "Batch":
         lead = next(iter(records.values()))
-        return cls({r: s for r, s in records.items() if s.reqs == lead.reqs and np.array_equal(s.rows, lead.rows)})
+
+        def alike(step: Step) -> bool:
+            return lead.shares_batch(step) or (step.reqs == lead.reqs and np.array_equal(step.rows, lead.rows))
+
+        return cls({rank: step for rank, step in records.items() if alike(step)})
 
     @cached_property
     def lead(self) -> Step:
@@ -35,10 +40,15 @@ class Batch:
     @cached_property
     def digests(self) -> Hashes:
         """One number for each row, equal only if all its fingerprints on all ranks are."""
-        return np.asarray(np.sum([step.prints.digests() for step in self.steps.values()], 0, np.uint64))
+        return reduce(np.add, [step.prints.digests() for step in self.steps.values()])
+
+    @cached_property
+    def reqs(self) -> list[str]:
+        """For each row."""
+        return [self.lead.reqs[owner] for owner in self.lead.row_owners.tolist()]
 
     def req(self, row: int) -> str:
-        return self.lead.req_of(self.lead.rows[row])
+        return self.reqs[row]
 
 
 @dataclass(frozen=True)
@@ -59,10 +69,16 @@ class Index:
         self._db.executescript(_SCHEMA)
         self.load = lru_cache(8)(self._load)
 
-    def lookup(self, key: int, weights: int) -> First | None:
-        query = "SELECT digest, req, step, row, suspect, batch FROM firsts WHERE key = ?"
-        found = self._db.execute(query, (_signed(key + weights * GAMMA),)).fetchone()
-        return First(found[0] % (1 << 64), *found[1:]) if found else None
+    def lookup(self, step: Step) -> dict[int, First]:
+        """The prefixes of the step's rows that are here, by key."""
+        keys = dict(zip(_salted(step), step.keys.tolist(), strict=True))
+        wanted, found = list(keys), {}
+        for start in range(0, len(wanted), _MOST_PARAMETERS):
+            some = wanted[start : start + _MOST_PARAMETERS]
+            query = f"SELECT * FROM firsts WHERE key IN ({','.join('?' * len(some))})"
+            for key, digest, *rest in self._db.execute(query, some):
+                found[keys[key]] = First(digest % (1 << 64), *rest)
+        return found
 
     def add(self, moment: Moment[Step], batch: Batch, rows: list[tuple[int, bool]]) -> None:
         """`rows` are (row, suspect), for prefixes that are not here yet."""
@@ -70,13 +86,10 @@ class Index:
             return
         places = orjson.dumps([(rank, *moment.places[rank]) for rank in batch.steps])
         number = self._db.execute("INSERT INTO batches (places) VALUES (?)", (places,)).lastrowid
-        keys, digests, salt = batch.lead.keys.tolist(), batch.digests.tolist(), batch.lead.weights * GAMMA
+        keys, digests, reqs = _salted(batch.lead), batch.digests.view(np.int64).tolist(), batch.reqs
         self._db.executemany(
             "INSERT INTO firsts VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (
-                (_signed(keys[row] + salt), _signed(digests[row]), batch.req(row), moment.step, row, suspect, number)
-                for row, suspect in rows
-            ),
+            [(keys[row], digests[row], reqs[row], moment.step, row, int(suspect), number) for row, suspect in rows],
         )
 
     def _load(self, number: int) -> Batch:
@@ -84,5 +97,7 @@ class Index:
         return Batch({rank: self._streams[rank].reread((piece, at)) for rank, piece, at in orjson.loads(places)})
 
 
-def _signed(value: int) -> int:
-    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+def _salted(step: Step) -> list[int]:
+    """The rows' keys under the step's weights, signed as the database wants them."""
+    keys = step.keys + np.uint64(step.weights * GAMMA % (1 << 64)) if step.weights else step.keys
+    return list(keys.view(np.int64).tolist())
