@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .record import Flags, Samples, Step
+from .chains import PositionChain, TokenChain
+from .record import Flags, Header, Samples, Step
 
 
 def bad_counters(step: Step, speculative: bool) -> Flags:
@@ -23,3 +24,19 @@ def missed_argmax(samples: Samples) -> Flags:
 def any_alarm(step: Step, speculative: bool) -> bool:
     missed = step.samples is not None and missed_argmax(step.samples).any()
     return bool(missed or step.prints.nonfinite.any() or bad_counters(step, speculative).any())
+
+
+class Alarms:
+    """Sees every step of one rank, in order."""
+
+    def __init__(self, header: Header) -> None:
+        self._speculative = header.speculative
+        self._chains: list[PositionChain | TokenChain] = [PositionChain(header.speculative)]
+        if header.coords.pp == 0:  # later stages read no tokens
+            self._chains.append(TokenChain())
+        self._last = 0
+
+    def raised(self, step: Step) -> bool:
+        follows, self._last = step.step == self._last + 1, step.step
+        breaks = [chain.advance(step, step.samples, follows) for chain in self._chains]
+        return any(breaks) or bool(step.audit and step.audit.events) or any_alarm(step, self._speculative)

@@ -38,12 +38,13 @@ class _Segment:
 class Folder:
     def __init__(self, path: Path, header: Header, max_bytes: int) -> None:
         self._path, self._header, self._max_bytes = path, header, max_bytes
+        self._segment_bytes = min(_SEGMENT_BYTES, max_bytes // 8)
         self._segments: deque[_Segment] = deque()
         self._opened = 0
         self._file: int | None = None
         self._step_bytes = 0  # in the open segment
         self._dump_bytes = 0
-        self._has_fault = False
+        self._has_fault = self._keep_next = False
 
     @property
     def current(self) -> Path:
@@ -52,14 +53,14 @@ class Folder:
     def needs_segment(self) -> bool:
         if self._file is None or os.fstat(self._file).st_nlink == 0:  # the second: someone deleted it
             return True
-        return self._step_bytes >= min(_SEGMENT_BYTES, self._max_bytes // 8)
+        return self._step_bytes >= self._segment_bytes
 
     def open_segment(self, first_step: int, live: list[Admission]) -> None:
         self.close()
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
         line = replace(self._header, segment=self._opened, first_step=first_step, live=live).encode()
         self._file, path = self._create_next()
-        self._segments.append(_Segment(path))
+        self._segments.append(_Segment(path, kept=self._keep_next))
         try:
             self.write(line)
         except OSError:
@@ -67,7 +68,7 @@ class Folder:
             self._segments.pop().path.unlink(missing_ok=True)
             raise
         self._opened += 1
-        self._step_bytes = 0
+        self._step_bytes, self._keep_next = 0, False
 
     def write(self, line: bytes) -> None:
         """Writes the whole line or none of it."""
@@ -87,9 +88,14 @@ class Folder:
         self._step_bytes += len(line)
 
     def mark_fault(self) -> None:
-        """The segment with the first fault outlives the budget."""
-        if not self._has_fault:
-            self._has_fault = self._segments[-1].kept = True
+        """The segment with the first fault outlives the budget, and so does its neighbour on the nearer side."""
+        if self._has_fault or not self._segments:
+            return
+        self._has_fault = self._segments[-1].kept = True
+        if self._step_bytes >= self._segment_bytes // 2:
+            self._keep_next = True
+        elif len(self._segments) > 1:
+            self._segments[-2].kept = True
 
     def check_dump_fits(self, size: int) -> None:
         if self._dump_bytes + size > self._max_bytes // 2:

@@ -1,0 +1,138 @@
+"""A checkpoint depends on the token, so one that keeps its bits from step to step comes from a stale buffer."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...tap.mixing import Hashes
+from ...tap.record import REPLICATED, Header, Ints, Step
+from ..findings import Coverage, Finding
+from ..phrases import count, listed
+from ..stream import Moment
+from .base import Check, Context, Reported, deeper
+
+_FEWEST_TOKENS = 3  # two ids may share an embedding, as reserved ones do
+
+
+@dataclass(frozen=True)
+class _Streak:
+    """From this step and position on, a checkpoint has repeated the row before."""
+
+    step: int
+    pos: int
+    tokens: set[int]
+
+
+class _Stage:
+    """One pipeline stage. Its ranks' hashes are added up: a shard alone, of one saturated head say, may stand still."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self._continuous = np.array([not c.discrete for c in header.checkpoints], bool)  # ids may well repeat
+        self._unseen = np.zeros(len(header.checkpoints), np.uint64), -1
+        self._last: dict[str, tuple[Hashes, int]] = {}
+        self._streaks: dict[str, dict[int, _Streak]] = {}
+        self.compared: list[str] = []  # the requests of the last step that had a row before
+
+    def forget(self, reqs: list[str]) -> None:
+        for req in reqs:
+            self._last.pop(req, None)
+            self._streaks.pop(req, None)
+
+    def advance(self, steps: list[Step]) -> Iterator[tuple[int, dict[int, _Streak]]]:
+        """Each row that repeats its request's last one somewhere, with the streaks by checkpoint."""
+        lead = steps[0]
+        rows = _one_row_each(lead)
+        reqs = [lead.reqs[owner] for owner in lead.row_owners[rows].tolist()]
+        hashes = sum((step.prints.hashes for step in steps[1:]), lead.prints.hashes)[rows]
+        tokens = lead.tokens[lead.rows[rows]].tolist()
+        before = [self._last.get(req, self._unseen) for req in reqs]
+        self.compared = [req for req in reqs if req in self._last]
+        self._last.update(zip(reqs, zip(hashes, tokens, strict=True), strict=True))
+        same = (hashes == np.array([row for row, _ in before])) & (hashes != 0) & self._continuous
+        earlier = {req: self._streaks.pop(req) for req in reqs if req in self._streaks}
+        for i in np.flatnonzero(same.any(1)).tolist() if same.any() else ():
+            row, old = int(rows[i]), earlier.get(reqs[i], {})
+            start = lead.step, int(lead.positions[lead.rows[row]])
+            columns = np.flatnonzero(same[i] & (lead.prints.nonfinite[row] == 0)).tolist()
+            streaks = self._streaks[reqs[i]] = {c: old.get(c) or _Streak(*start, {before[i][1]}) for c in columns}
+            for streak in streaks.values():
+                if len(streak.tokens) < _FEWEST_TOKENS:
+                    streak.tokens.add(tokens[i])
+            yield row, streaks
+
+
+def _one_row_each(step: Step) -> Ints:
+    """A chunk's last fingerprinted row, and a decode's first: the drafts after it may be placeholders."""
+    owners = step.row_owners
+    if len(step.tokens) == len(step.reqs):
+        return np.arange(len(owners))
+    edges = np.diff(owners, prepend=-1, append=-1) != 0
+    return np.flatnonzero(np.where(step.prefill[owners], edges[1:], edges[:-1]))
+
+
+class Frozen(Check[Step]):
+    def __init__(self, context: Context[Step]) -> None:
+        super().__init__(context)
+        self._headers = context.run.headers
+        self._stages = {rank: _Stage(header) for rank, header in self._headers.items()}
+        self._reported = Reported()
+        self._noted: set[str] = set()
+
+    def see(self, moment: Moment[Step]) -> None:
+        self._reported.update(moment)
+        stages: dict[int, list[int]] = defaultdict(list)
+        for rank, step in moment.records.items():
+            self._stages[rank].forget(step.finished)
+            if len(step.rows):
+                stages[self._headers[rank].coords.pp].append(rank)
+        rows = 0
+        for ranks in stages.values():
+            stage, lead = self._stages[ranks[0]], moment.records[ranks[0]]
+            steps = [s for rank in ranks if (s := moment.records[rank]).prints.hashes.shape == lead.prints.hashes.shape]
+            for row, streaks in stage.advance(steps):
+                if frozen := {column: s for column, s in streaks.items() if len(s.tokens) >= _FEWEST_TOKENS}:
+                    self._judge(stage.header, steps, row, frozen)
+            rows = max(rows, sum(self.context.req in req for req in stage.compared))
+        self.rows += rows
+
+    def coverage(self) -> list[Coverage]:
+        detail = f"{count(self.rows, 'row')} against the same request's step before"
+        return [Coverage.of("frozen", self.rows, detail, "no request has fingerprints in two steps")]
+
+    def _judge(self, header: Header, steps: list[Step], row: int, frozen: dict[int, _Streak]) -> None:
+        req = steps[0].req_of(steps[0].rows[row])
+        if self.context.req not in req or self._reported.has(req):
+            return
+        zero = ~np.any([step.prints.norms(row) for step in steps], 0)
+        if stale := [column for column in frozen if not zero[column]]:
+            self._reported.is_new(req)
+            self._explain(header, steps[0], row, stale[0], frozen[stale[0]], zeros=False)
+            return
+        # A block that was pruned, or added with zero weights, is healthy and gives zeros.
+        column = next(iter(frozen))
+        if (checkpoint := header.checkpoints[column]).layout == REPLICATED and checkpoint.name not in self._noted:
+            self._noted.add(checkpoint.name)
+            self._explain(header, steps[0], row, column, frozen[column], zeros=True)
+
+    def _explain(self, header: Header, step: Step, row: int, column: int, streak: _Streak, zeros: bool) -> None:
+        order, req = self.context.order, step.req_of(step.rows[row])
+        place = int(order.spread(header.rank, np.arange(len(header.checkpoints)) == column, False).argmax())
+        where = order.locate(place, order.spread(header.rank, step.prints.hashes[row] != 0, True))
+        finding = Finding(
+            "frozen",
+            "note" if zeros else "fault",
+            f"{where['checkpoint']} is {'all zeros' if zeros else 'frozen'}",
+            f"From position {streak.pos} on, {req} has the same bits at {where['checkpoint']} as in the step before, "
+            f"although its tokens differ ({listed(sorted(streak.tokens))}).",
+            step=streak.step,
+            rank=header.rank,
+            req=req,
+            pos=streak.pos,
+            evidence={"tokens": sorted(streak.tokens), "seen_at_step": step.step},
+            next=deeper(header),
+            **where,
+        )
+        self.report(finding, place - 0.05)  # before the split from a twin that it explains
