@@ -1,4 +1,4 @@
-"""What checks return. Text and JSON are two renderings of these."""
+"""What checks return. Text, JSON and HTML are three renderings of these."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -37,6 +37,7 @@ class Finding:
     evidence: dict[str, Any] = field(default_factory=dict)
     next: str | None = None
     missing_evidence: bool = False  # the run cannot be called clean
+    tensor: str | None = None  # a weight's name
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,9 @@ class Scratch:
         for (body,) in self.db.execute("SELECT body FROM findings ORDER BY note, step, place, rowid"):
             yield Finding(**orjson.loads(body))
 
+    def count_findings(self) -> int:
+        return int(self.db.execute("SELECT count(*) FROM findings").fetchone()[0])
+
     def add_pair(self, pair: PairStep) -> None:
         self.db.execute("INSERT INTO pairs VALUES (?)", (orjson.dumps(pair),))
 

@@ -33,7 +33,7 @@ def report(
     pos: Annotated[int | None, typer.Option(hidden=True)] = None,
     rel: Annotated[float | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Check a tap: twins, events, ranks and tokens. This is the default command."""
+    """Check a tap, and say what went wrong first. This is the default command."""
     if dumps:
         if pos is None:
             raise InputError("--compare needs --pos N, the position of the row")

@@ -7,6 +7,8 @@ from ..scratch import PairStep
 from ..stream import Moment
 from .record import Fields, Glm53Step, layer_of
 
+_MOST_NAMED = 4
+
 
 class Pairs(Check[Glm53Step]):
     def __init__(self, context: Context[Glm53Step]) -> None:
@@ -39,10 +41,12 @@ class Pairs(Check[Glm53Step]):
 def _explain(step: Glm53Step, pair: Fields, place: int, ranks: list[int]) -> Finding:
     first, differing, size = str(pair["first_diff"]), pair.get("diffs") or [], pair.get("first_diff_nbytes_ne")
     last_good = list(step.cps)[place - 1] if 0 < place < len(step.cps) else None
+    some = differing[:_MOST_NAMED]  # the recorder lists only the first few itself
+    names = f"{': ' if len(some) == pair.get('ndiff') else ', starting with '}{listed(some)}" if some else ""
     message = (
         f"{pair['a']} and {pair['b']} {agree_through(last_good)}differ"
         f"{'' if size is None else f' in {size} bytes'} on {ranks_named(ranks)}. "
-        f"{pair.get('ndiff')} of {pair.get('ncp')} checkpoints differ{': ' if differing else ''}{listed(differing)}. "
+        f"{pair.get('ndiff')} of {pair.get('ncp')} checkpoints differ{names}. "
         "This tap holds only hashes, so it cannot say by how much, or which twin is wrong."
     )
     return Finding(

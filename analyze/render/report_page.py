@@ -5,7 +5,7 @@ from itertools import chain, islice
 from ..report import Report
 from .page import Page
 from .page.timelines import MOST_REQUESTS
-from .summary import LIMIT, headline, run_summary, steps_read
+from .summary import headline, limit, run_summary, steps_read
 
 
 def page_of(report: Report) -> Page:
@@ -19,7 +19,7 @@ def page_of(report: Report) -> Page:
         report.verdict,
         headline(report),
         report.findings(),
-        [*report.checks, LIMIT],
+        [*report.checks, limit(report)],
         facts,
         report.heat,
         report.strip,

@@ -5,11 +5,12 @@ from ..phrases import count, ranks_named, steps_named
 from ..report import Report
 from ..runs import Run
 
-LIMIT = Coverage(
-    "limit",
-    False,
-    reason="a fault that hits every rank and every twin alike, and stays finite, cannot be seen in one run",
-)
+
+def limit(report: Report) -> Coverage:
+    """What no check of one run can see."""
+    unseen = "finite values that are wrong alike on every rank and twin"
+    remedy = ": try `tapreport reference` or `diff`" if report.run and report.run.header else ""
+    return Coverage("limit", False, reason=unseen + remedy)
 
 
 def headline(report: Report) -> str:

@@ -2,106 +2,162 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from itertools import islice
 
 from ...tap.steps import StepRange
 from ..findings import Finding, Verdict
-from ..phrases import count, ranks_named, steps_named
+from ..phrases import count, shortened
 from ..report import Report
 from ..runs import Run
-from ..scratch import PairStep, Timeline
-from .terminal import Terminal, place_of
+from ..scratch import PairStep
+from .folding import Fold, fold
+from .room import ROOMS, SCREEN_COLUMNS, SCREEN_ROWS, Room
+from .summary import headline, limit, run_summary, steps_read
+from .terminal import Draft, Terminal, place_of
+from .text_tokens import TokenSection
 
-_SECTION_CHECKS = {"pairs": ("pairs",), "events": ("counters", "nonfinite", "sampler", "events"), "ranks": ("ranks",)}
-# Without --steps or --req, a long run is abridged to this much.
-_MOST_FINDINGS = 12
-_MOST_REQUESTS = 12
-_MOST_TOKENS = 12
+_SECTIONS = ("pairs", "events", "ranks")
 _MOST_CONSEQUENCES = 3
-_LIMIT = "a fault that hits every rank and every twin alike, and stays finite, cannot be seen in one run"
-
-
-@dataclass
-class _Repeats:
-    first: Finding
-    last: Finding
-    times: int = 1
+_LONGEST_MESSAGE = 900
 
 
 def write_report_text(report: Report) -> None:
-    out = Terminal()
-    root = next(report.findings()) if report.verdict is Verdict.FAULT else None
-    whole = bool(report.query.req) or report.query.steps != StepRange()
-    _verdict(out, report, root)
-    _runs(out, report)
-    for section in _SECTION_CHECKS:
+    """Abridged to one screen, unless `--steps` or `--req` has narrowed it."""
+    text, query = _Text(report), report.query
+    if query.req or query.steps != StepRange():
+        text.write(Terminal(), None)
+        return
+    for room in ROOMS:
+        text.write(draft := Draft(SCREEN_COLUMNS), room, list_pairs=False)
+        if draft.rows <= SCREEN_ROWS:
+            break
+    text.write(Terminal(), room)
+
+
+class _Text:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._root = report.cause if report.verdict is Verdict.FAULT else None
+        self._tokens = TokenSection(report, self._root)
+
+    def write(self, out: Terminal, room: Room | None, list_pairs: bool = True) -> None:
+        """With no `room`, it writes everything."""
+        self._verdict(out, room)
+        if self._report.run:
+            self._runs(out, self._report.run, room)
+        for section in _SECTIONS:
+            self._section(out, section, room)
+            for pair in self._report.scratch.pairs() if section == "pairs" and list_pairs else ():
+                out.line("  ", _pair_line(pair))
+        self._tokens.write(out, room)
+        self._coverage(out, room)
+
+    def _verdict(self, out: Terminal, room: Room | None) -> None:
+        report = self._report
+        if cause := report.cause:
+            out.verdict(report.verdict, _cut(headline(report), room, 1), place_of(cause))
+            out.sentences(shortened(cause.message, _LONGEST_MESSAGE) if room else cause.message)
+        elif report.verdict is Verdict.CLEAN:
+            notes = report.scratch.count_findings()
+            out.verdict(report.verdict, headline(report), count(notes, "note") if notes else "")
+        else:
+            out.verdict(report.verdict, headline(report))
+            out.line("  ", _why_nothing(report))
+        if self._root:
+            following, rest = self._consequences
+            for finding in following:
+                out.line("  then: ", _cut(finding.title, room, 1), "    ", (place_of(finding), "dim"))
+            if rest:
+                out.line(f"  {count(rest, 'more fault')} below.")
+            if self._root.next:
+                out.line("  next: ", (self._root.next, "cyan"))
+
+    @cached_property
+    def _consequences(self) -> tuple[list[Finding], int]:
+        """The next few kinds of fault in the first fault's requests, and how many faults are left."""
+        assert self._root
+        involved, following, rest = {self._root.req, self._root.other_req} - {None}, {self._root.title: self._root}, 0
+        for finding in islice(self._report.scratch.findings(), 1, None):
+            if finding.severity != "fault":
+                break
+            fresh = finding.title not in following and len(following) <= _MOST_CONSEQUENCES
+            if fresh and involved & {finding.req, finding.other_req}:
+                following[finding.title] = finding
+            else:
+                rest += 1
+        return list(following.values())[1:], rest
+
+    def _runs(self, out: Terminal, run: Run, room: Room | None) -> None:
+        out.line()
+        out.line((f"run {run.id}", "bold"), f"  {_cut(run_summary(run), room, 1)} · {steps_read(self._report)}")
+        for rank, header in run.glm53_headers.items() if room is None or room.headers else ():
+            out.line((f"  rank {rank}: {json.dumps(header) if header else 'no header'}", "dim"))
+        others = self._report.other_runs[::-1]
+        for other in others[: room.runs if room else None]:
+            out.line(f"  not read: --run {other.id}  ", (_cut(run_summary(other), room, 1) + _started(other), "dim"))
+        if room and len(others) > room.runs:
+            out.line(f"  not read: {count(len(others) - room.runs, 'more run')}, which --json lists")
+
+    def _findings(self, section: str) -> Iterable[Finding]:
+        return self._report.findings(lambda finding: _section_of(finding) == section)
+
+    @cached_property
+    def _folds(self) -> dict[str, tuple[list[Fold], int]]:
+        return {section: fold(self._findings(section), ROOMS[0].findings) for section in _SECTIONS}
+
+    def _section(self, out: Terminal, section: str, room: Room | None) -> None:
         out.heading(section)
-        _section(out, report, section, root, whole)
-    out.heading("tokens  (step:position>token)")
-    _tokens(out, report, root, whole)
-    _coverage(out, report)
+        entries: Iterable[Fold] = map(Fold.of, self._findings(section)) if room is None else ()
+        hidden = shown = 0
+        if room:
+            folds, hidden = self._folds[section]
+            entries, hidden = folds[: room.findings], hidden + sum(each.times for each in folds[room.findings :])
+        for shown, entry in enumerate(entries, 1):
+            finding = entry.first
+            severity = f"{finding.severity:5}", "red" if finding.severity == "fault" else "yellow"
+            out.line("  ", severity, f"  {_cut(finding.title, room, 1)}    ", (place_of(finding), "dim"))
+            if finding != self._root and (room is None or shown <= room.explained):
+                out.line(" " * 9, _cut(finding.message, room, 3))
+            if entry.repeats:
+                out.line(" " * 9, f"{entry.repeats}.")
+        if hidden:
+            out.line(f"  {count(hidden, 'more finding')}: --steps, --req and --json list them all")
+        if not shown:
+            ran = {check.name if check.name in _SECTIONS else "events" for check in self._report.checks if check.ran}
+            out.line("  nothing found" if section in ran else "  not checked")
+
+    def _coverage(self, out: Terminal, room: Room | None) -> None:
+        out.heading("checked")
+        ran = [check for check in self._report.checks if check.ran]
+        if ran and (room is None or room.coverage):
+            for check in ran:
+                out.line(f"  {check.name:12} {check.detail}")
+        else:
+            out.line("  ", "rows of " * bool(ran), " · ".join(f"{c.name} {c.rows:,}" for c in ran) or "nothing")
+        out.heading("not checked")
+        spots = [check for check in self._report.checks if not check.ran]
+        for check in spots[: room.blind_spots if room else None]:
+            out.line(f"  {check.name:12} {_cut(check.reason or '', room, 2)}")
+        if room and (hidden := spots[room.blind_spots :]):
+            names = ", ".join(dict.fromkeys(check.name for check in hidden))
+            out.line(f"  {f'{len(hidden)} more':12} {names}: --json says why")
+        out.line(f"  {'limit':12} {limit(self._report).reason}")
 
 
-def _verdict(out: Terminal, report: Report, root: Finding | None) -> None:
-    if root:
-        out.verdict(Verdict.FAULT, root.title, place_of(root))
-        out.sentences(root.message)
-        _consequences(out, report, root)
-        if root.next:
-            out.line("  next: ", (root.next, "cyan"))
-    elif report.verdict is Verdict.CLEAN:
-        ran, notes = sum(check.ran for check in report.checks), sum(1 for _ in report.scratch.findings())
-        title = f"{count(ran, 'check')} found no fault in {count(report.span.count, 'step')}"
-        out.verdict(Verdict.CLEAN, title, count(notes, "note") if notes else "")
-    elif gap := next(report.findings(lambda finding: finding.missing_evidence), None):
-        out.verdict(Verdict.INCONCLUSIVE, f"no fault was found, but {gap.title}", place_of(gap))
-        out.sentences(gap.message)
-    else:
-        out.verdict(Verdict.INCONCLUSIVE, "nothing to check")
-        out.line("  ", _why_nothing(report))
+def _cut(text: str, room: Room | None, rows: int) -> str:
+    return shortened(text, rows * SCREEN_COLUMNS - 20) if room else text
 
 
 def _why_nothing(report: Report) -> str:
-    if report.span.count:
+    if report.span.count and report.query.req:
         return f"No request id contains {report.query.req!r}."
+    if report.span.count:
+        return "Its steps hold no rows."
     if report.query.steps != StepRange():
         return f"The run has no step in {report.query.steps}."
     return "The tap was armed, but the server has run no request."
-
-
-def _consequences(out: Terminal, report: Report, root: Finding) -> None:
-    involved = {root.req, root.other_req} - {None}
-    following = others = 0
-    for finding in islice(report.scratch.findings(), 1, None):
-        if finding.severity != "fault":
-            break
-        if not involved & {finding.req, finding.other_req}:
-            others += 1
-        elif (following := following + 1) <= _MOST_CONSEQUENCES:
-            out.line("  then: ", finding.title, "    ", (place_of(finding), "dim"))
-    if rest := others + max(0, following - _MOST_CONSEQUENCES):
-        out.line(f"  {count(rest, 'more fault')} below.")
-
-
-def _runs(out: Terminal, report: Report) -> None:
-    if (run := report.run) is None:
-        return
-    span = report.span
-    read = steps_named(span.first, span.last) if span.first is not None and span.last is not None else "no steps"
-    out.line()
-    out.line((f"run {run.id}", "bold"), f"  {_summary(run)} · {read}")
-    for rank, header in run.glm53_headers.items():
-        out.line((f"  rank {rank}: {json.dumps(header) if header else 'no header'}", "dim"))
-    for other in reversed(report.other_runs):
-        out.line(f"  not read: --run {other.id}  ", (f"{_summary(other)}{_started(other)}", "dim"))
-
-
-def _summary(run: Run) -> str:
-    header = run.header
-    facts = [header.model, header.dtype, header.level, f"vLLM {header.versions.get('vllm')}"] if header else ["glm53"]
-    return " · ".join([*facts, ranks_named(sorted(run.pieces))])
 
 
 def _started(run: Run) -> str:
@@ -114,86 +170,7 @@ def _section_of(finding: Finding) -> str:
     return "ranks" if finding.kind.startswith(("rank_", "missing_", "ragged_", "unusable_")) else "events"
 
 
-def _section(out: Terminal, report: Report, section: str, root: Finding | None, whole: bool) -> None:
-    findings = report.findings(lambda finding: _section_of(finding) == section)
-    entries, hidden = ((_Repeats(finding, finding) for finding in findings), 0) if whole else _fold(findings)
-    shown = 0
-    for entry in entries:
-        finding, shown = entry.first, shown + 1
-        style = "red" if finding.severity == "fault" else "yellow"
-        out.line("  ", (f"{finding.severity:5}", style), f"  {finding.title}    ", (place_of(finding), "dim"))
-        if finding != root:
-            out.line(" " * 9, finding.message)
-        if entry.times > 1:
-            out.line(" " * 9, f"{count(entry.times - 1, 'more time')}, up to step {entry.last.step}.")
-    if hidden:
-        out.line(f"  {count(hidden, 'more finding')}: --steps, --req and --json list them all")
-    if not shown:
-        ran = any(check.ran for check in report.checks if check.name in _SECTION_CHECKS[section])
-        out.line("  nothing found" if ran else "  not checked")
-    if section == "pairs":
-        for pair in report.scratch.pairs():
-            out.line("  ", _pair_line(pair))
-
-
-def _fold(findings: Iterable[Finding]) -> tuple[list[_Repeats], int]:
-    folded: dict[object, _Repeats] = {}
-    hidden = 0
-    for finding in findings:
-        key = finding.title, finding.severity, finding.req, finding.other_req, finding.rank
-        if finding.req is not None and key in folded:
-            folded[key].last = finding
-            folded[key].times += 1
-        elif len(folded) < _MOST_FINDINGS:
-            folded[key if finding.req is not None else len(folded)] = _Repeats(finding, finding)
-        else:
-            hidden += 1
-    return list(folded.values()), hidden
-
-
 def _pair_line(pair: PairStep) -> str:
     other = pair.other_req + ("" if pair.other_step == pair.step else f" (step {pair.other_step})")
     result = f"first differs at {pair.first_diff}" if pair.first_diff else "identical"
     return f"step {pair.step} position {pair.pos}  {other} / {pair.req}: {result} ({pair.differing}/{pair.compared})"
-
-
-def _tokens(out: Terminal, report: Report, root: Finding | None, whole: bool) -> None:
-    involved = [req for req in (root.other_req, root.req) if req] if root else []
-    rest = (req for req in report.scratch.requests(report.query.req) if req not in involved)
-    shown = 0
-    for reqs in (dict.fromkeys(involved), islice(rest, None if whole else _MOST_REQUESTS - len(involved))):
-        for req in reqs:
-            shown += 1
-            _timeline(out, report, report.scratch.timeline(req), root.step if root else None, whole)
-    if hidden := sum(1 for _ in rest):
-        out.line(f"  {count(hidden, 'more request')}: choose with --req")
-    if not shown:
-        out.line("  none")
-
-
-def _timeline(out: Terminal, report: Report, timeline: Timeline, focus: int | None, whole: bool) -> None:
-    tokens, start, end = timeline.tokens, 0, len(timeline.tokens)
-    if not whole and len(tokens) > _MOST_TOKENS:
-        at = sum(token.step < focus for token in tokens) if focus else 0
-        start = max(0, min(at - _MOST_TOKENS // 3, len(tokens) - _MOST_TOKENS))
-        end = start + _MOST_TOKENS
-    cells = [f"{token.step}:{token.pos}>{token.token}" for token in tokens[start:end]]
-    cells = [f"({start:,} before)"] * bool(start) + cells + [f"({len(tokens) - end:,} more)"] * (end < len(tokens))
-    out.line("  ", (timeline.req, "bold"), "  ", " ".join(cells) or "no token yet")
-    if report.decode:
-        for label, ids in (("prompt", timeline.prompt), ("output", [token.token for token in tokens])):
-            if ids:
-                text = report.decode(ids)
-                text = text if whole or len(text) <= 200 else f"{text[:100]}…{text[-100:]}"
-                out.line(f"    {label}: ", json.dumps(text, ensure_ascii=False))
-
-
-def _coverage(out: Terminal, report: Report) -> None:
-    for heading, ran in (("checked", True), ("not checked", False)):
-        out.heading(heading)
-        checks = [check for check in report.checks if check.ran is ran]
-        for check in checks:
-            out.line(f"  {check.name:12} {check.detail or check.reason}")
-        if ran and not checks:
-            out.line("  nothing")
-    out.line(f"  {'limit':12} {_LIMIT}")
