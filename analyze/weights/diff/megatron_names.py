@@ -1,0 +1,65 @@
+"""Megatron-Core's names for a GPT model's tensors, and what Hugging Face models call them."""
+
+import re
+from collections.abc import Iterator
+
+_TOP = {
+    "embedding.word_embeddings": "model.embed_tokens",
+    "decoder.final_layernorm": "model.norm",
+    "output_layer": "lm_head",
+}
+# Within a layer. Of several, the first that the other side has is meant.
+_MODULES = {
+    "input_layernorm": ["input_layernorm"],
+    "self_attention.linear_qkv.layer_norm": ["input_layernorm"],
+    "self_attention.linear_proj": ["self_attn.o_proj"],
+    "self_attention.linear_proj.post_layernorm": ["post_attention_layernorm"],
+    "self_attention.q_layernorm": ["self_attn.q_norm", "self_attn.q_a_layernorm", "self_attn.q_layernorm"],
+    "self_attention.k_layernorm": ["self_attn.k_norm", "self_attn.k_layernorm"],
+    "self_attention.kv_layernorm": ["self_attn.kv_a_layernorm"],
+    "self_attention.linear_q_proj": ["self_attn.q_proj"],
+    "self_attention.linear_q_down_proj": ["self_attn.q_a_proj"],
+    "self_attention.linear_q_up_proj": ["self_attn.q_b_proj"],
+    "self_attention.linear_q_up_proj.layer_norm": ["self_attn.q_a_layernorm"],
+    "self_attention.linear_kv_down_proj": ["self_attn.kv_a_proj_with_mqa"],
+    "self_attention.linear_kv_up_proj": ["self_attn.kv_b_proj"],
+    "self_attention.linear_kv_up_proj.layer_norm": ["self_attn.kv_a_layernorm"],
+    "pre_mlp_layernorm": ["pre_feedforward_layernorm", "post_attention_layernorm"],
+    "mlp.linear_fc1.layer_norm": ["pre_feedforward_layernorm", "post_attention_layernorm"],
+    "mlp.linear_fc2.post_layernorm": ["post_feedforward_layernorm"],
+    "mlp.router": ["mlp.gate", "mlp.router"],
+    "mlp.shared_experts.gate": ["mlp.shared_expert_gate"],
+}
+_ROUTER_BIAS = ["mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias", "mlp.expert_bias"]
+_MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+LAYER = re.compile(r"decoder\.layers\.(?P<layer>\d+)\.(?P<rest>.+)")
+SIGNATURE = re.compile(
+    r"(?P<prefix>((module|model|state_dict|language_model)\.)*)"
+    r"(embedding\.word_embeddings\.weight|decoder\.layers\.(\d+\.)?(self_attention\.linear_|mlp\.(linear_fc|experts\.experts)))"
+)
+
+
+def renamed(name: str) -> list[str]:
+    """For a tensor that needs only another name. Layers are already one by one."""
+    if layer := LAYER.fullmatch(name):
+        module, leaf = _split(layer["rest"])
+        parts = [f"{part}.{leaf}" for part in _MODULES.get(module, [])]
+        parts = _ROUTER_BIAS if layer["rest"] == "mlp.router.expert_bias" else parts
+        return [f"model.layers.{layer['layer']}.{part}" for part in parts]
+    module, leaf = _split(name)
+    return [f"{_TOP[module]}.{leaf}"] if module in _TOP else []
+
+
+def _split(name: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+)[._](weight|bias)", name)
+    return (match[1], match[2]) if match else ("", "")
+
+
+def spellings(name: str) -> Iterator[str]:
+    """The name, then as other families of models spell it."""
+    yield name
+    yield name.replace(".shared_experts.", ".shared_expert.")
+    moe = name.replace(".mlp.", ".block_sparse_moe.")
+    yield moe
+    yield re.sub("|".join(_MIXTRAL), lambda match: _MIXTRAL[match[0]], moe)

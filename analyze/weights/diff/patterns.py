@@ -1,0 +1,151 @@
+"""Names the way in which B's tensor differs from A's. A pattern must hold for every element, or it is not named."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..dtypes import BY_NAME, Array, Dtype
+from ..tensor import Tensor
+from ..tiles import Box, slices, tiles
+from .difference import comparable, same_words, shared_tiles
+from .pairing import Pair
+from .views import transposed
+
+# A fit to fewer values is chance.
+FEWEST_VALUES = 4
+_GLANCE = 4096
+
+
+@dataclass(frozen=True)
+class Pattern:
+    name: str
+    title: str
+    sentence: str
+    other: str | None = None
+    factor: float | None = None
+
+
+def glance(tensor: Tensor) -> bytes:
+    """A digest of the first values, to find where else they might be."""
+    return hashlib.sha256(
+        repr((tensor.dtype.name, tensor.words)).encode() + tensor.read(_corner(tensor)).tobytes()
+    ).digest()
+
+
+def find_pattern(pair: Pair, suspects: list[Pair]) -> Pattern | None:
+    """`suspects` are the pairs whose A starts as this one's B does."""
+    a, b = pair.a, pair.b
+    for other in suspects:
+        if _identical(other.a, b):
+            if _identical(a, other.b):
+                return Pattern(
+                    "swapped", f"is swapped with {other.name}", f"It is swapped with {other.name}.", other.name
+                )
+            return Pattern("moved", f"holds {other.name}", f"B holds A's {other.name} under this name.", other.name)
+    if len(a.words) >= 2 and a.dtype.lanes == 1 and _identical(transposed(a), b):
+        return Pattern("transpose", "is transposed", "B is the transpose of A.")
+    if pair.naive and _identical(*pair.naive):
+        sentence = "The fused QKV was cut as Q;K;V, without undoing its interleaving by query group."
+        return Pattern("qkv_interleaved", "is still interleaved", sentence)
+    if not comparable(a, b):
+        return None
+    floats = a.dtype.kind == b.dtype.kind == "float" and a.dtype.lanes == 1
+    return _cast(a, b) or ((_zeroed(a, b) or _plus_one(pair) or _scale(a, b)) if floats else None)
+
+
+def _corner(tensor: Tensor) -> Box:
+    return next(tiles(tensor.words, [tuple(reversed(range(len(tensor.words))))], _GLANCE))
+
+
+def _boxes(a: Tensor, b: Tensor) -> Iterator[Box]:
+    """A small one first, as most guesses fail there."""
+    boxes = shared_tiles(a, b)
+    return itertools.chain([_corner(a)], boxes) if a.elements > _GLANCE else boxes
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.words) == (b.dtype, b.words) and all(
+        same_words(a.read(box), b.read(box)) for box in _boxes(a, b)
+    )
+
+
+def _values(a: Tensor, b: Tensor) -> Iterator[tuple[Array, Array]]:
+    for box in _boxes(a, b):
+        for (_, part_a), (_, part_b) in zip(slices(a.read(box)), slices(b.read(box)), strict=True):
+            yield a.dtype.widen(part_a), b.dtype.widen(part_b)
+
+
+def _holds(a: Tensor, b: Tensor, test: Callable[[Array, Array], Array]) -> bool:
+    return all((test(x, y) | (np.isnan(x) & np.isnan(y))).all() for x, y in _values(a, b))
+
+
+def _is_cast(source: Tensor, result: Tensor, dtype: Dtype) -> bool:
+    def fits(wide: Array, narrow: Array) -> Array:
+        exact = dtype.kind != "float" or not dtype.mantissa or np.iscomplexobj(wide)
+        rounded = wide if exact else dtype.round(wide)
+        overflowed = False if exact else ~np.isfinite(narrow) & (np.abs(rounded) > dtype.largest)
+        return np.asarray((rounded == narrow) | overflowed)
+
+    return _holds(source, result, fits)
+
+
+def _cast(a: Tensor, b: Tensor) -> Pattern | None:
+    """Either side may be the rounded one, and may have been widened again afterwards."""
+    precision = min(a.dtype.mantissa, b.dtype.mantissa) if a.elements >= FEWEST_VALUES else 0
+    between = [BY_NAME[name] for name in ("bfloat16", "float16") if BY_NAME[name].mantissa < precision]
+    for source, result, first, second in ((a, b, "A", "B"), (b, a, "B", "A")):
+        for dtype in ([] if a.dtype == b.dtype else [result.dtype]) + between:
+            if _is_cast(source, result, dtype):
+                cast = f"cast to {dtype.name}" + ("" if dtype == result.dtype else " and back")
+                return Pattern("cast", f"is {cast} in {second}", f"{second} is {first} {cast}.")
+    return None
+
+
+def _zeroed(a: Tensor, b: Tensor) -> Pattern | None:
+    for label, zero, other in (("B", b, a), ("A", a, b)):
+        # All ones against all zeros is a fresh 1+w norm.
+        if _holds(zero, zero, lambda x, _: x == 0) and not _holds(other, other, lambda x, _: (x == 0) | (x == 1)):
+            return Pattern("zeroed", f"is all zeros in {label}", f"{label} is all zeros.")
+    return None
+
+
+def _plus_one(pair: Pair) -> Pattern | None:
+    """Some models store a norm's w and use 1+w."""
+    if pair.a.elements < FEWEST_VALUES or not (len(pair.a.words) == 1 or "norm" in pair.name):
+        return None
+    for low, high, sentence in ((pair.a, pair.b, "B is 1 + A"), (pair.b, pair.a, "A is 1 + B")):
+        if _is_one_more(low, high):
+            return Pattern("one_plus_w", "is off by one: a 1+w norm", f"{sentence}: one side stores a 1+w norm as w.")
+    return None
+
+
+def _is_one_more(low: Tensor, high: Tensor) -> bool:
+    def fits(x: Array, y: Array) -> Array:
+        slack = low.dtype.spacing(x) + high.dtype.spacing(y)
+        return np.asarray((np.abs(y - x - 1) <= slack) & (slack < 0.5))
+
+    return _holds(low, high, fits)
+
+
+def _scale(a: Tensor, b: Tensor) -> Pattern | None:
+    """Each element allows a range of factors, given rounding. A scale fits if the ranges share one, and it is not 1."""
+    low, high, used = -math.inf, math.inf, 0
+    for x, y in _values(a, b):
+        telling = np.isfinite(x) & (x != 0)
+        if not (np.isfinite(y) == np.isfinite(x)).all() or (np.abs(y[x == 0]) > b.dtype.spacing(x[x == 0])).any():
+            return None
+        x, y = x[telling], y[telling]
+        ratio = y / x
+        slack = (b.dtype.spacing(y) + np.abs(ratio) * a.dtype.spacing(x)) / np.abs(x) * 0.55
+        low, high = max(low, (ratio - slack).max(initial=low)), min(high, (ratio + slack).min(initial=high))
+        used += len(x)
+        if not low <= high:
+            return None
+    if used < FEWEST_VALUES or low <= 1 <= high or low <= 0 <= high or not math.isfinite(high - low):
+        return None
+    factor = next(short for digits in range(1, 18) if low <= (short := float(f"{(low + high) / 2:.{digits}g}")) <= high)
+    return Pattern("scale", f"is scaled by {factor:.9g}", f"B is A scaled by {factor:.9g}.", factor=factor)

@@ -1,0 +1,49 @@
+"""Tied embeddings and padded vocabularies, which differ in the files and not in the model."""
+
+import re
+
+from ..tensor import Tensor
+from .sides import Side
+
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|tok_embeddings|wte|embed_in|embeddings|shared)\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head|output_layer|embed_out)\.(weight|bias)|output\.weight")
+
+
+def tied_stand_in(name: str, tensor: Tensor, other: Side) -> str | None:
+    """The tensor that serves as `name` on a side that lacks it, if that side may tie its head to its embedding."""
+    if is_untied(name, other):
+        return None
+    wanted = _EMBEDDING if _HEAD.fullmatch(name) else _HEAD if _EMBEDDING.fullmatch(name) else None
+    if wanted is None or len(tensor.words) != 2:
+        return None
+    fitting = [key for key, its in other.tensors.items() if wanted.fullmatch(key) and its.words[1:] == tensor.words[1:]]
+    return min(fitting, key=lambda key: other.tensors[key].words != tensor.words, default=None)
+
+
+def is_untied(name: str, side: Side) -> bool:
+    """Whether this side's own settings say that it needs a head of its own."""
+    tied = side.weights.config.get("tie_word_embeddings", side.weights.setting("tie_word_embeddings"))
+    untied = tied is False or side.weights.megatron_args.get("untie_embeddings_and_output_weights") is True
+    return untied and bool(_HEAD.fullmatch(name))
+
+
+def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[Side, Side]) -> int | None:
+    """How many rows are tokens, where the rest of one or both is padding."""
+    if not (_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name)) or not (a.words and b.words):
+        return None
+    if a.words[1:] != b.words[1:]:
+        return None
+    (fewer, short), (more, long) = sorted(zip((a.words[0], b.words[0]), sides, strict=True), key=lambda pair: pair[0])
+    stated = [size for side in sides if (size := _vocabulary(side))]
+    if any(side.is_megatron for side in sides) and stated:
+        return max(stated) if max(stated) <= fewer and max(stated) < more else None
+    if fewer == more or not fewer or (_vocabulary(short) or 0) > fewer:
+        return None
+    # A config that counts the extra rows may mean new tokens, unless they only round the size up.
+    counted = (_vocabulary(long) or 0) > fewer
+    return fewer if long.is_megatron or (more % 64 == 0 if counted else bool(stated) or more % 8 == 0) else None
+
+
+def _vocabulary(side: Side) -> int | None:
+    size = side.weights.megatron_args.get("vocab_size") or side.weights.setting("vocab_size")
+    return size if type(size) is int and size > 0 else None

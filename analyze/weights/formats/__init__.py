@@ -1,0 +1,1 @@
+"""Turns files into `Weights`: where each tensor lies, without reading its values."""

@@ -1,0 +1,154 @@
+"""Decides which files a path means."""
+
+import re
+from contextlib import suppress
+
+from ...errors import InputError
+from ...phrases import count, listed
+from ..files import File, Place, as_text
+from ..findings import note
+from ..inventory import Weights
+from ..text import read_lines, read_object
+from .archives import is_archive
+from .dcp import METADATA, read_dcp
+from .safetensors import is_safetensors
+from .shards import NUMBERED, SUFFIXES, read_index, read_shards, with_siblings
+
+_INDEX = re.compile(r"(?P<single>.+)\.index(\.\w+)?\.json(\.gz)?")
+# In order of preference. Each may be numbered.
+_STANDARD = [
+    ("model", ".safetensors"),
+    ("pytorch_model", ".bin"),
+    ("diffusion_pytorch_model", ".safetensors"),
+    ("consolidated", ".safetensors"),
+    ("adapter_model", ".safetensors"),
+    ("adapter_model", ".bin"),
+]
+_TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)[\w-]*\.\w+")
+_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def open_weights(given: str) -> Weights:
+    if not given:
+        raise InputError("the path of the weights is empty")
+    place = Place.of(given)
+    if file := place.file():
+        weights = _open_file(file)
+    elif (names := place.names()) is not None:
+        weights = _open_folder(place, names)
+    else:
+        weights = _open_replacement(place)
+    with suppress(InputError):  # `verify` reports a broken config, and the others can do without
+        config = (weights.folder / "config.json").file()
+        weights.config = read_object(config) if config else {}
+    return weights
+
+
+def _open_file(file: File) -> Weights:
+    place = file.place
+    weights = Weights(place.shown, place.parent)
+    if METADATA.fullmatch(place.name):
+        read_dcp(weights, place.parent.names() or [])
+    elif place.name.endswith(".distcp"):
+        raise InputError(f"{place.shown} is one part of a distributed checkpoint: give its folder")
+    elif _INDEX.fullmatch(place.name):
+        _read_indexed(weights, file, [])
+    elif place.name.endswith(SUFFIXES) or is_archive(file.head(32)) or is_safetensors(file.head(9)):
+        read_shards(weights, [place.name])
+    else:
+        raise InputError(f"{place.shown} is not safetensors, a torch.save file, an index or a distributed checkpoint")
+    return weights
+
+
+def _open_replacement(place: Place) -> Weights:
+    """Newer exports have safetensors where older scripts expect pytorch_model.bin."""
+    if place.name in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
+        for name in ("model.safetensors", "model.safetensors.index.json"):
+            if file := (place.parent / name).file():
+                weights = _open_file(file)
+                message = f"{place.shown} does not exist, so the {name} beside it was read."
+                weights.findings.append(note("other_file", f"read {name} instead", message, file=name))
+                return weights
+    raise InputError(f"{place.shown} does not exist")
+
+
+def _open_folder(place: Place, names: list[str]) -> Weights:
+    weights = Weights(place.shown, place)
+    candidates = [name for name in names if name.endswith(SUFFIXES) and not name.startswith("._")]
+    candidates = [name for name in candidates if not _TRAINER_FILE.fullmatch(name)]
+    indexes = sorted(filter(_INDEX.fullmatch, names), key=_preference)
+    shards = _without_index(candidates)
+    if any(METADATA.fullmatch(name) or name.endswith(".distcp") for name in names) and (
+        not shards or any(name.endswith(".distcp") for name in names)
+    ):
+        read_dcp(weights, names)
+    elif indexes and _preference(indexes[0]) <= min(map(_preference, shards), default=len(_STANDARD)):
+        if (index := (place / indexes[0]).file()) is None:
+            raise InputError(f"{(place / indexes[0]).shown} is not a file")
+        weights.needs_config = True
+        _read_indexed(weights, index, candidates)
+    elif shards:
+        weights.needs_config = shards[0].endswith((".safetensors", ".bin"))
+        read_shards(weights, with_siblings(shards))
+    elif _TRACKER in names:
+        return _open_latest(place)
+    elif "common.pt" in names or "config.json" in names:
+        return _without_weights(weights, names, candidates)
+    else:
+        raise _nothing_to_read(place, names, candidates)
+    if others := sorted(set(map(as_text, candidates)) - {file.name for file in weights.files}):
+        message = f"{place.shown} also holds {listed(others)}. To check one, give its path."
+        weights.findings.append(note("other_files", f"{count(len(others), 'other file')} not read", message))
+    return weights
+
+
+def _preference(name: str) -> int:
+    for number, (stem, suffix) in enumerate(_STANDARD):
+        if re.fullmatch(rf"{stem}(-\d+-of-\d+)?{suffix}(\.index\.json(\.gz)?)?", name):
+            return number
+    return len(_STANDARD)
+
+
+def _without_index(names: list[str]) -> list[str]:
+    """The files that make up one model, or none if that is not clear."""
+    best = min(map(_preference, names), default=len(_STANDARD))
+    if best < len(_STANDARD):
+        chosen = [name for name in names if _preference(name) == best]
+        return [name for name in chosen if not NUMBERED.fullmatch(name)] or chosen
+    safetensors = [name for name in names if name.endswith(".safetensors")]
+    others = [name for name in names if name != "common.pt"]
+    return safetensors or (others if len(others) == 1 or all(map(NUMBERED.fullmatch, others)) else [])
+
+
+def _read_indexed(weights: Weights, file: File, beside: list[str]) -> None:
+    index = read_index(file)
+    weights.index = file.name
+    indexed = sorted(set(index.values()))
+    # A shard of the same series that the index forgets still belongs to the model.
+    read_shards(weights, sorted({*indexed, *set(with_siblings(indexed)).intersection(beside)}), index)
+
+
+def _open_latest(place: Place) -> Weights:
+    """Megatron names its latest save in a text file."""
+    tracker = (place / _TRACKER).file()
+    _, latest = next(read_lines(tracker), (0, "")) if tracker else (0, "")
+    latest = latest.strip()
+    folder = place / (f"iter_{int(latest):07}" if re.fullmatch(r"[0-9]{1,18}", latest) else "release")
+    if not (latest.isdecimal() or latest == "release") or (names := folder.names()) is None:
+        raise InputError(f"{(place / _TRACKER).shown} says {latest[:40]!r}, and there is no such save")
+    return _open_folder(folder, names)
+
+
+def _without_weights(weights: Weights, names: list[str], candidates: list[str]) -> Weights:
+    """A save that died before it wrote the weights."""
+    if set(candidates) - {"common.pt"} or any(name.endswith((".gguf", ".h5", ".msgpack", ".onnx")) for name in names):
+        raise _nothing_to_read(weights.folder, names, candidates)
+    read_shards(weights, [".metadata" if "common.pt" in names else "model.safetensors"])
+    return weights
+
+
+def _nothing_to_read(place: Place, names: list[str], candidates: list[str]) -> InputError:
+    if candidates:
+        return InputError(f"{place.shown} holds {listed(candidates)}: give the path of one")
+    found = f"It holds {listed(map(as_text, names))}" if names else "It is empty"
+    return InputError(f"{place.shown} has no safetensors, torch.save file or distributed checkpoint. {found}")

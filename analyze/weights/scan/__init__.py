@@ -1,0 +1,1 @@
+"""`tapreport weights scan`."""

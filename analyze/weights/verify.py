@@ -1,0 +1,137 @@
+"""`tapreport weights verify`: is the save whole?"""
+
+import operator
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from ..errors import InputError
+from ..findings import Coverage
+from ..phrases import count, listed
+from .files import Place, as_text
+from .findings import DamageError, Outcome, WeightFinding, fault
+from .finite import finite_jobs
+from .inventory import Weights
+from .metrics import StepMetrics, read_metrics
+from .roles import training_state
+from .tensor import Tensor
+from .text import read_object
+from .work import Workers
+
+# Adapters and Mistral's own format have their own.
+CONFIGS = ("config.json", "adapter_config.json", "params.json")
+
+
+@dataclass(frozen=True)
+class Verification(Outcome):
+    weights: Weights
+    scanned: int  # elements
+    metrics: StepMetrics | None
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.elements for tensor in self.weights.tensors.values())
+
+    @property
+    def shards(self) -> int:
+        return sum(not file.name.endswith(".metadata") and file.name != "common.pt" for file in self.weights.files)
+
+    @property
+    def dtypes(self) -> dict[str, int]:
+        return dict(Counter(tensor.dtype.name for tensor in self.weights.tensors.values()).most_common())
+
+
+def verify(
+    workers: Workers, weights: Weights, scan_finite: bool, required: list[str], metrics_at: tuple[str, int] | None
+) -> Verification:
+    findings = [*weights.findings, *weights.emptiness(), *_missing_head(weights)]
+    # Only rank 0 prints, but an error in these must stop all the ranks.
+    metrics, beside, checks = workers.ranks.agree(lambda: _beside(weights, required, metrics_at), lambda _: None)
+    if scan_finite:
+        scanned, found = _scan_finite(workers, weights)
+    else:
+        scanned, found = 0, _locate_chunks(workers, weights)
+    tensors = len(weights.tensors)
+    indexed = tensors if weights.index else 0
+    checks += [
+        Coverage.of("shards", tensors, f"{count(tensors, 'tensor')} against the files' sizes", "no tensor"),
+        Coverage.of("index", indexed, f"{weights.index} against the shards", "there is no index"),
+        Coverage.of("finite", scanned, count(scanned, "value"), "no values" if scan_finite else "needs --scan-finite"),
+        metrics.coverage if metrics else Coverage("metrics", False, reason="needs --metrics and --expected-step"),
+    ]
+    findings += found + beside + (metrics.findings() if metrics else [])
+    return Verification(findings, checks, weights, scanned, metrics)
+
+
+def _beside(
+    weights: Weights, required: list[str], metrics_at: tuple[str, int] | None
+) -> tuple[StepMetrics | None, list[WeightFinding], list[Coverage]]:
+    """Everything but the weights themselves."""
+    metrics = None
+    if metrics_at:
+        if (file := Place.of(metrics_at[0]).file()) is None:
+            raise InputError(f"the metrics file {metrics_at[0]} does not exist")
+        metrics = read_metrics(file, metrics_at[1])
+    findings, config = _check_config(weights)
+    for name in required:
+        if (weights.folder / name).file() is None and (weights.folder / name).names() is None:
+            findings.append(_missing_file(weights, as_text(name)))
+    wanted = Coverage.of("required files", len(required), listed(map(as_text, required)), "needs --require-file")
+    return metrics, findings, [config, wanted]
+
+
+def _missing_file(weights: Weights, name: str) -> WeightFinding:
+    return fault("missing_file", f"{name} is missing", f"{weights.folder.shown} has no {name}.", file=name)
+
+
+def _check_config(weights: Weights) -> tuple[list[WeightFinding], Coverage]:
+    file = next(filter(None, ((weights.folder / name).file() for name in CONFIGS)), None)
+    if file is None and not weights.needs_config:
+        return [], Coverage("config", False, reason="only a Hugging Face folder must have one")
+    if file is None:
+        return [_missing_file(weights, CONFIGS[0])], Coverage("config", True, 1, detail=CONFIGS[0])
+    findings = []
+    try:
+        read_object(file)
+    except InputError as error:
+        findings.append(fault("bad_config", f"{file.name} is unusable", f"{error}.", file=file.name))
+    return findings, Coverage("config", True, 1, detail=file.name)
+
+
+def _missing_head(weights: Weights) -> list[WeightFinding]:
+    """A loader fills it with random numbers. Without an index to say so, nothing else would notice."""
+    untied = weights.config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
+        weights.config.get("architectures")
+    )
+    headless = "model.norm.weight" in weights.tensors and not any(
+        map(re.compile("head|^output").search, weights.tensors)
+    )
+    if not (weights.needs_config and untied and headless) or weights.damaged:
+        return []
+    message = "There is no lm_head.weight, and config.json does not tie it to the embedding."
+    return [fault("missing_tensor", "lm_head.weight is missing", message, tensor="lm_head.weight", file="config.json")]
+
+
+def _scan_finite(workers: Workers, weights: Weights) -> tuple[int, list[WeightFinding]]:
+    tensors, findings = weights.with_values()
+    state, scanned = training_state(weights.tensors), 0
+    total = sum(tensor.nbytes for tensor in tensors)
+    for tensor, result in workers.fold("verify", total, tensors, finite_jobs, operator.add):
+        if isinstance(result, DamageError):
+            findings.append(result.finding(tensor.name))
+            continue
+        scanned += tensor.elements
+        if result and result.first is not None:
+            findings.append(result.finding(tensor, tensor.name in state))
+    return scanned, findings
+
+
+def _locate_chunks(workers: Workers, weights: Weights) -> list[WeightFinding]:
+    """torch puts a header before each chunk's data."""
+
+    def locate(tensor: Tensor) -> bool:
+        return all(chunk.locate() for chunk in tensor.chunks)
+
+    tensors = [] if weights.format == "safetensors" else [t for t in weights.tensors.values() if not t.unreadable]
+    results = workers.each("verify", tensors, lambda tensor: tensor.nbytes, locate)
+    return [result.finding(tensor.name) for tensor, result in results if isinstance(result, DamageError)]
