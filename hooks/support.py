@@ -4,7 +4,7 @@ from typing import Any
 
 import vllm
 
-SUPPORTED_VERSION = "0.35"
+SUPPORTED_VERSIONS = ("0.32", "0.35")  # versions.py has their differences
 PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _V2_RUNNER = "vllm.v1.worker.gpu.model_runner"
 _SEAMS = ("execute_model", "add_requests", "prepare_inputs", "postprocess_sampled", "execute_model_state", "req_states")
@@ -31,10 +31,10 @@ def refusal(runner: Any) -> str | None:
 
 
 def version_warning() -> str | None:
-    if vllm.__version__.startswith(f"{SUPPORTED_VERSION}."):
+    if vllm.__version__.startswith(tuple(f"{version}." for version in SUPPORTED_VERSIONS)):
         return None
     return (
-        f"vLLM {vllm.__version__} is unsupported (the tap is tested on {SUPPORTED_VERSION}). "
+        f"vLLM {vllm.__version__} is unsupported (the tap is tested on {' and '.join(SUPPORTED_VERSIONS)}). "
         "Its runner looks the same, so the tap records it, but treat findings with care"
     )
 
