@@ -39,4 +39,4 @@ class Alarms:
     def raised(self, step: Step) -> bool:
         follows, self._last = step.step == self._last + 1, step.step
         breaks = [chain.advance(step, step.samples, follows) for chain in self._chains]
-        return any(breaks) or bool(step.audit and step.audit.events) or any_alarm(step, self._speculative)
+        return any(breaks) or any_alarm(step, self._speculative)

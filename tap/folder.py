@@ -3,6 +3,7 @@
 No file is ever renamed, reopened or overwritten, so a restart or a second server cannot harm a run.
 """
 
+import errno
 import os
 import re
 import tempfile
@@ -12,10 +13,12 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from .record import Admission, Header
+from .losses import merged
+from .record import Admission, Header, Loss
 from .settings import SettingError
 
 _SEGMENT_BYTES = 64 << 20
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def prepare(path: Path) -> Path:
@@ -25,6 +28,8 @@ def prepare(path: Path) -> Path:
         with tempfile.TemporaryFile(dir=path):
             return path.resolve()
     except OSError as error:
+        if error.errno in _FULL:  # no mistake of the user's, and a restarted server must come up
+            return path.resolve()
         raise SettingError(f"VLLM_TAP_DIR={str(path)!r} is not a folder that can be written: {error}") from None
 
 
@@ -44,11 +49,20 @@ class Folder:
         self._file: int | None = None
         self._step_bytes = 0  # in the open segment
         self._dump_bytes = 0
+        self._last_loss: Loss | None = None  # if it is the last line
         self._has_fault = self._keep_next = False
 
     @property
     def current(self) -> Path:
-        return self._segments[-1].path
+        return self._segments[-1].path if self._segments else self._path
+
+    def start(self) -> OSError | None:
+        """Opens the first segment, or returns what prevents it. Each step then tries again."""
+        try:
+            self.open_segment(1, [])
+        except OSError as error:
+            return error
+        return None
 
     def needs_segment(self) -> bool:
         if self._file is None or os.fstat(self._file).st_nlink == 0:  # the second: someone deleted it
@@ -86,6 +100,17 @@ class Folder:
             raise
         segment.size += len(line)
         self._step_bytes += len(line)
+        self._last_loss = None
+
+    def write_loss(self, loss: Loss) -> None:
+        """A loss that repeats the last line is counted in that line, for which even a full disk has room."""
+        last = self._last_loss
+        if last is not None and (last.lost, last.err) == (loss.lost, loss.err) and last.step <= loss.step:
+            loss = merged(last, loss)
+            self._replace_last(last.encode(), loss.encode())  # its numbers only grow
+        else:
+            self.write(loss.encode())
+        self._last_loss = loss
 
     def mark_fault(self) -> None:
         """The segment with the first fault outlives the budget, and so does its neighbour on the nearer side."""
@@ -119,9 +144,19 @@ class Folder:
         return path.name
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file, self._file, self._last_loss = self._file, None, None
         if file is not None:
             os.close(file)
+
+    def _replace_last(self, old: bytes, new: bytes) -> None:
+        assert self._file is not None
+        segment = self._segments[-1]
+        start = segment.size - len(old)
+        if os.pwrite(self._file, new, start) < len(new):
+            os.pwrite(self._file, old, start)
+            os.ftruncate(self._file, segment.size)
+            raise OSError("the disk has no room for a longer count")
+        segment.size = start + len(new)
 
     def _create_next(self) -> tuple[int, Path]:
         stem = f"tap-rank{self._header.rank}"

@@ -10,6 +10,11 @@ _MOST_KINDS = 256
 _MOST_LOGGED = 20
 
 
+def merged(earlier: Loss, later: Loss) -> Loss:
+    first, last = min(earlier.step, later.step), max(earlier.last_step, later.last_step)
+    return replace(later, step=first, last_step=last, count=earlier.count + later.count)
+
+
 class Losses:
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
@@ -31,8 +36,7 @@ class Losses:
             if len(self._waiting) >= _MOST_KINDS and (loss.lost, loss.err) not in self._waiting:
                 loss = replace(loss, err="too many different errors to list", lost="parts of steps")
             if earlier := self._waiting.get((loss.lost, loss.err)):
-                first, last = min(earlier.step, loss.step), max(earlier.last_step, loss.last_step)
-                loss = replace(loss, step=first, last_step=last, count=earlier.count + loss.count)
+                loss = merged(earlier, loss)
             self._waiting[loss.lost, loss.err] = loss
 
     def take(self) -> list[Loss]:
