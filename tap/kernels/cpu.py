@@ -1,0 +1,241 @@
+"""The kernel for CPUs, compiled by numba. It works through a row in chunks that stay in the first-level cache."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+from torch import Tensor
+
+from ..mixing import GAMMA, LAST_SHIFT, ROUNDS
+from ..prints import RAW, RAW_WORDS, SUMS
+from .sources import BFLOAT16, FLOAT32, FLOAT64, HELD, INT32, INT64, ORDER_HEAD, Source, Table, Targets, kind_of, values_of
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CHUNK = 1024
+_GAMMA, _LAST_SHIFT = np.uint64(GAMMA), np.uint64(LAST_SHIFT)
+(_SHIFT_1, _TIMES_1), (_SHIFT_2, _TIMES_2) = np.array(ROUNDS, np.uint64)
+_MAGNITUDE, _INFINITY, _MINUS_INFINITY = np.uint32(0x7FFFFFFF), np.uint32(0x7F800000), np.uint32(0xFF800000)
+_PRINT_BYTES, _FIELDS = RAW.itemsize, len(Source._fields)
+_ADDRESS, _ROWS, _PAGE, _BLOCK_STRIDE, _ROW_STRIDE, _OUTER, _OUTER_STRIDE, _INNER, _INNER_STRIDE = range(9)
+_FIRST, _MASKED, _COLUMN, _HELD_AT, _PLACE = range(9, _FIELDS)
+
+
+def print_tensor(tensor: Tensor, source: Source, targets: Targets, way: int, rows: int) -> None:
+    _print_one(tuple(source), _words(tensor), _addresses(targets), way)
+
+
+def print_table(table: Table, index: Tensor, targets: Targets, way: int, rows: int) -> None:
+    where = table.fields.data_ptr(), len(table.sources), index.data_ptr()
+    _print_many(where, _words(table.views[0]), _addresses(targets), way)
+
+
+def hash_table(table: Table, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+    where = table.fields.data_ptr(), len(table.sources), index.data_ptr()
+    _hash_many(where, index.numel(), table.dtype.itemsize, out.data_ptr() + start, columns)
+
+
+def _words(tensor: Tensor) -> tuple[int, int, int]:
+    dtype = tensor.dtype
+    return dtype.itemsize, kind_of(dtype), values_of(dtype, tensor.device).data_ptr()
+
+
+def _addresses(to: Targets) -> tuple[int, ...]:
+    return to.order.data_ptr(), to.prints.data_ptr(), to.columns, to.vectors.data_ptr(), to.vectors.numel()
+
+
+def _compiled(function: F) -> F:
+    options = {"nogil": True, "fastmath": {"reassoc", "nsz"}, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # there is nowhere to keep a cache
+        return cast(F, numba.njit(**options)(function))
+
+
+def _as_pointer(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
+
+    return numba.types.voidptr(address), generate
+
+
+_pointer = intrinsic(_as_pointer)
+
+
+@_compiled
+def _finalise(x: Any) -> Any:
+    x = (x ^ (x >> _SHIFT_1)) * _TIMES_1
+    x = (x ^ (x >> _SHIFT_2)) * _TIMES_2
+    return x ^ (x >> _LAST_SHIFT)
+
+
+@_compiled
+def _copy(source: Any, stride: int, target: Any) -> None:
+    if stride == 1:
+        for i in range(len(target)):
+            target[i] = source[i]
+    else:
+        for i in range(len(target)):
+            target[i] = source[i * stride]
+
+
+@_compiled
+def _load(source: Any, row: int, size: int, start: int, words: Any) -> None:
+    """Fills `words` with a row's elements from `start` on."""
+    base = row // source[_PAGE] * source[_BLOCK_STRIDE] + row % source[_PAGE] * source[_ROW_STRIDE]
+    inner, stride, done = source[_INNER], source[_INNER_STRIDE], 0
+    while done < len(words):
+        piece, offset = divmod(start + done, inner)
+        part = words[done : done + inner - offset]
+        at = _pointer(source[_ADDRESS] + (base + piece * source[_OUTER_STRIDE] + offset * stride) * size)
+        span = (len(part) - 1) * stride + 1
+        if size == 2:
+            _copy(numba.carray(at, span, np.uint16), stride, part)
+        elif size == 4:
+            _copy(numba.carray(at, span, np.uint32), stride, part)
+        elif size == 1:
+            _copy(numba.carray(at, span, np.uint8), stride, part)
+        else:
+            _copy(numba.carray(at, span, np.uint64), stride, part)
+        done += len(part)
+
+
+@_compiled
+def _store(words: Any, size: int, address: int) -> None:
+    if size == 2:
+        _copy(words, 1, numba.carray(_pointer(address), len(words), np.uint16))
+    elif size == 4:
+        _copy(words, 1, numba.carray(_pointer(address), len(words), np.uint32))
+    elif size == 1:
+        _copy(words, 1, numba.carray(_pointer(address), len(words), np.uint8))
+    else:
+        _copy(words, 1, numba.carray(_pointer(address), len(words), np.uint64))
+
+
+@_compiled
+def _hash(words: Any, first: int) -> Any:
+    total, salt = np.uint64(0), np.uint64(first) * _GAMMA
+    for i in range(len(words)):
+        salt += _GAMMA
+        total += _finalise(words[i] + salt)
+    return total
+
+
+@_compiled
+def _decode(words: Any, kind: int, looked_up: int, values: Any) -> None:
+    bits = values.view(np.uint32)
+    if kind == BFLOAT16 or kind == FLOAT32:
+        shift = np.uint64(16 if kind == BFLOAT16 else 0)
+        for i in range(len(words)):
+            bits[i] = words[i] << shift
+    elif kind == FLOAT64:
+        _copy(words.view(np.float64), 1, values)
+    elif kind == INT64:
+        _copy(words.view(np.int64), 1, values)
+    elif kind == INT32:
+        for i in range(len(words)):
+            values[i] = np.int32(words[i])
+    else:
+        table = numba.carray(_pointer(looked_up), 1 << 16, np.float32)
+        for i in range(len(words)):
+            values[i] = table[words[i]]
+
+
+@_compiled
+def _sketch(values: Any, first: int, masked: bool, signs: Any, totals: Any) -> None:
+    """Adds a chunk to `totals`: the non-finite count, the peak, the sum of squares and the signed sums."""
+    bits, bad, top = values.view(np.uint32), np.uint32(0), np.uint32(0)
+    excused = _MINUS_INFINITY if masked else np.uint32(0)
+    for i in range(len(bits)):
+        finite = np.uint32(bits[i] & _MAGNITUDE) < _INFINITY
+        bad = np.uint32(bad + np.uint32((not finite) & (bits[i] != excused)))
+        bits[i] = bits[i] if finite else np.uint32(0)
+        top = max(top, np.uint32(bits[i] & _MAGNITUDE))
+    totals[0] += bad
+    if top == 0:
+        return
+    peak, squares, salt = np.uint32(top).view(np.float32), np.float32(0), np.uint64(first) * _GAMMA
+    for i in range(len(values)):
+        salt += _GAMMA
+        signs[i] = _finalise(salt)
+    for i in range(len(values)):
+        values[i] /= peak  # so that float32 neither overflows nor vanishes
+        squares += values[i] * values[i]
+    totals[1] = max(totals[1], peak)
+    totals[2] += np.float64(peak) ** 2 * squares
+    for j in range(SUMS):
+        bit, total = np.uint32(1 << j), np.float32(0)
+        for i in range(len(values)):
+            total += -values[i] if np.uint32(signs[i] & bit) else values[i]
+        totals[3 + j] += np.float64(peak) * total
+
+
+@_compiled
+def _print(source: Any, index: int, word: Any, targets: Any, way: int) -> None:
+    (size, kind, looked_up), (order_at, prints, columns, vectors, room) = word, targets
+    head = numba.carray(_pointer(order_at), (ORDER_HEAD, 4), np.int64)
+    order = numba.carray(_pointer(order_at), (ORDER_HEAD + head[1, 0], 4), np.int64)[ORDER_HEAD:]
+    if not index and head[0, way] != source[_ROWS]:
+        return
+    width, held = source[_OUTER] * source[_INNER], head[0, HELD]
+    fits = (source[_HELD_AT] + width * size) * held <= room
+    words, values, signs = np.empty(_CHUNK, np.uint64), np.empty(_CHUNK, np.float32), np.empty(_CHUNK, np.uint32)
+    totals = np.empty(3 + SUMS, np.float64)
+    for place in range(len(order)):
+        row = order[place, way]
+        if index and row >= 0:
+            row = numba.carray(_pointer(index + 8 * row), 1, np.int64)[0]
+        if not 0 <= row < source[_ROWS]:
+            continue
+        total, totals[:] = np.uint64(0), 0
+        for start in range(0, width, _CHUNK):
+            chunk = words[: width - start]
+            _load(source, row, size, start, chunk)
+            total += _hash(chunk, source[_FIRST] + start)
+            if fits and order[place, HELD] >= 0:
+                _store(chunk, size, vectors + source[_HELD_AT] * held + (order[place, HELD] * width + start) * size)
+            _decode(chunk, kind, looked_up, values[: len(chunk)])
+            _sketch(values[: len(chunk)], source[_FIRST] + start, source[_MASKED] != 0, signs, totals)
+        at = _pointer(prints + (place * columns + source[_COLUMN]) * _PRINT_BYTES)
+        numba.carray(at, 1, np.uint64)[0] = total if total else np.uint64(1)
+        out, peak = numba.carray(at, 2 * RAW_WORDS, np.float32)[2:], totals[1] if totals[1] else 1.0
+        out[0], out[1], out[2], out[3 + SUMS] = totals[0], totals[1], np.sqrt(totals[2]) / peak, 0
+        for j in range(3, 3 + SUMS):
+            out[j] = totals[j] / peak
+
+
+@_compiled
+def _print_one(fields: Any, word: Any, targets: Any, way: int) -> None:
+    source = np.empty(_FIELDS, np.int64)
+    for i in range(_FIELDS):
+        source[i] = fields[i]
+    _print(source, np.int64(0), word, targets, way)
+
+
+@_compiled
+def _print_many(where: Any, word: Any, targets: Any, way: int) -> None:
+    sources = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
+    for i in range(len(sources)):
+        _print(sources[i], where[2], word, targets, way)
+
+
+@_compiled
+def _hash_many(where: Any, rows: int, size: int, out: int, columns: int) -> None:
+    sources = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
+    index = numba.carray(_pointer(where[2]), rows, np.int64)
+    hashes = numba.carray(_pointer(out), (rows, columns), np.uint32)
+    words = np.empty(_CHUNK, np.uint64)
+    for i in range(len(sources)):
+        source = sources[i]
+        width = source[_OUTER] * source[_INNER]
+        for place in range(rows):
+            total = np.uint64(0)
+            if 0 <= index[place] < source[_ROWS]:
+                for start in range(0, width, _CHUNK):
+                    _load(source, index[place], size, start, words[: width - start])
+                    total += _hash(words[: width - start], source[_FIRST] + start)
+                total = total if total else np.uint64(1)
+            hashes[place, source[_PLACE]] = total
