@@ -45,7 +45,7 @@ class Arrivals:
                 **{name: getattr(params, name, None) for name in _SETTINGS},
                 "masks": [name for name in _MASKS if getattr(params, name, None)],
             },
-            adapter=adapter and f"{adapter.lora_int_id}:{adapter.lora_name}:{adapter.lora_path}",
+            adapter=adapter and f"{adapter.lora_name}:{adapter.lora_path}",
             media=[Media(item.mm_position.offset, item.identifier) for item in request.mm_features or ()],
         )
         return Arrival(admission, request.prompt_embeds, self._whole_prompt)

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe import MoERunner
 
 from ..tap.record import LOCAL, REPLICATED, Checkpoint, Uncovered
 from ..tap.recorder import Recorder
+from . import op
 from .points import Points
 
 Pick = Callable[[Any], Tensor | None]
@@ -91,15 +92,16 @@ def _tap(
 ) -> Points:
     hooks = module._forward_pre_hooks if entering else module._forward_hooks
     ids: list[int] = []
+    name = checkpoint.name
 
-    def take(recorder: Recorder, _: nn.Module, args: tuple[Any, ...], last: Any) -> None:
+    def take(_: nn.Module, args: tuple[Any, ...], last: Any) -> None:
         # `last` is the keyword arguments on the way in, and the output on the way out.
         tensor = pick((last.get("hidden_states"), *args, *last.values()) if entering else last)
         if tensor is not None:
-            recorder.capture.take(checkpoint.name, tensor)
+            op.take(name, tensor)
 
     def install(recorder: Recorder) -> None:
-        hook = recorder.guarded("a block's checkpoint", partial(take, recorder))
+        hook = op.guarded("a block's checkpoint", take)
         register = partial(module.register_forward_pre_hook, with_kwargs=True)
         ids.append((register(hook) if entering else module.register_forward_hook(hook)).id)
 

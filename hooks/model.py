@@ -1,24 +1,16 @@
 """Walks a loaded model and lists its checkpoints in execution order."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from ..tap.record import Uncovered
 from ..tap.settings import Level
-from . import attention, blocks
+from . import blocks
+from .families import FAMILIES
 from .points import Points, Site
-
-
-class Family(Protocol):
-    def covers(self, module: Any) -> bool: ...
-
-    def points(self, site: Site) -> Points: ...
-
-
-FAMILIES: tuple[Family, ...] = (attention,)
 
 
 def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first_stage: bool) -> Points:

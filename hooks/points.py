@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..tap.capture import Capture
 from ..tap.record import Checkpoint, Uncovered
 from ..tap.recorder import Recorder
 from ..tap.settings import Level
@@ -24,11 +25,21 @@ class Site:
 
 @dataclass(frozen=True)
 class CacheRow:
-    """How to read back, after the forward pass, what a step wrote to a layer's cache."""
+    """Where a layer's cache keeps each token's row, which is read back after the forward pass."""
 
     checkpoint: Checkpoint
-    layer_name: str  # vLLM's key for the layer's slots
-    read: Callable[[Tensor], Tensor]  # slots [rows] to [rows, width]; must be safe for any slot number
+    module: Any  # it has a `kv_cache`, and its cache group's slots number the rows
+    view: Callable[[Any], Tensor]  # `kv_cache` to a view, not a copy: [blocks, page, outer, inner]
+
+
+@dataclass(frozen=True)
+class State:
+    """Where a recurrent layer keeps a request's state."""
+
+    checkpoint: Checkpoint
+    module: Any
+    # [blocks, 1, outer, inner] if each draft's state has a block, or [blocks, 1 + drafts, ...] if they share one.
+    view: Callable[[Any], Tensor]
 
 
 @dataclass
@@ -38,7 +49,10 @@ class Points:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     installers: list[Callable[[Recorder], object]] = field(default_factory=list)
     cache_rows: list[CacheRow] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
     before_forward: list[Callable[[], object]] = field(default_factory=list)
+    # These get vLLM's `execute_model_state`, and run in every step, also when a graph is replayed.
+    after_forward: list[Callable[[Capture, Any], object]] = field(default_factory=list)
     uncovered: list[Uncovered] = field(default_factory=list)
 
     def extend(self, later: "Points") -> None:

@@ -6,10 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from ..tap.record import LOST_STEP, Checkpoint, Uncovered
-from ..tap.recorder import Recorder
+from ..tap.recorder import LOST_AUDIT, Recorder
 from ..tap.rows import Batch
+from . import op
 from .arrivals import Arrivals
-from .cache_rows import take_cache_rows
+from .caches import Caches
 from .points import Points
 from .seams import watch
 
@@ -29,13 +30,21 @@ def _sees_all_logits(runner: Any) -> bool:
     return runner.is_last_pp_rank and getattr(runner, "batch_sharder", None) is None
 
 
+def _lengths(bounds: Any) -> Any:
+    return np.subtract(bounds[1:], bounds[:-1], dtype=np.int64)
+
+
 class RunnerTap:
-    def __init__(self, runner: Any, recorder: Recorder, points: Points) -> None:
+    def __init__(self, runner: Any, recorder: Recorder, points: Points, caches: Caches) -> None:
         self._runner, self._recorder, self._points = runner, recorder, points
         self._capture = recorder.capture
         self._arrivals = Arrivals(runner)
         self._in_real_step = False
         guarded = recorder.guarded
+        self._enter_caches = guarded(LOST_AUDIT, caches.enter, in_step=False)
+        self._read_caches = guarded("the cache rows", caches.after_forward)
+        self._take_final = guarded("the final hidden state", self._capture.take)
+        self._after_forward_hooks = [guarded("a layer's checkpoints", hook) for hook in points.after_forward]
         watch(
             runner,
             "execute_model",
@@ -44,6 +53,8 @@ class RunnerTap:
             failed=guarded(LOST_STEP, self._engine_failed, in_step=False),
         )
         watch(runner, "add_requests", after=guarded("a request's tokens", self._admit, in_step=False))
+        watch(runner, "update_requests", after=guarded("the cache ledger", caches.scheduled, in_step=False))
+        watch(runner.model_state, "prepare_attn", before=guarded("the recurrent states", caches.before_forward))
         watch(runner, "prepare_inputs", after=guarded(LOST_STEP, self._begin, in_step=False))
         watch(runner, "postprocess_sampled", before=guarded(LOST_STEP, self._sampled))
         if _sees_all_logits(runner):
@@ -52,12 +63,15 @@ class RunnerTap:
                 watch(runner.sampler, "apply_sampling_params", after=guarded("the best logits", self._processed))
 
     def _enter(self, scheduled: Any, intermediate_tensors: Any = None, dummy_run: bool = False, **_: Any) -> None:
+        op.direct_to(self._recorder)
         self._recorder.commit()  # a step that was never sampled
         self._in_real_step = not dummy_run and scheduled.total_num_scheduled_tokens > 0
+        if not dummy_run:
+            ended = sorted({*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())})
+            self._recorder.finish(ended)
+            self._enter_caches(ended, self._in_real_step)
         if self._in_real_step:
             self._recorder.next_step()
-        if not dummy_run:
-            self._recorder.finish(sorted({*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}))
 
     def _admit(self, _: None, scheduled: Any) -> None:
         for request in scheduled.scheduled_new_reqs:
@@ -71,8 +85,8 @@ class RunnerTap:
             Batch(
                 reqs=list(batch.req_ids),
                 seats=batch.idx_mapping_np.astype(np.int64),
-                counts=np.diff(batch.query_start_loc_np[: batch.num_reqs + 1]).astype(np.int64),
-                logit_counts=np.diff(batch.cu_num_logits_np).astype(np.int64),
+                counts=_lengths(batch.query_start_loc_np[: batch.num_reqs + 1]),
+                logit_counts=_lengths(batch.cu_num_logits_np),
                 prefill=batch.is_prefilling_np.copy(),
                 computed=batch.num_computed_tokens_np.astype(np.int64),
                 padded_tokens=batch.num_tokens_after_padding,
@@ -84,17 +98,16 @@ class RunnerTap:
     def _after_forward(self, *args: Any, **kwargs: Any) -> None:
         runner, capture = self._runner, self._capture
         state = runner.execute_model_state
-        batch, slots_by_layer = state.input_batch, state.slot_mappings_by_layer
-        capture.note("tokens", batch.input_ids[: batch.num_tokens])
-        capture.note("positions", batch.positions[: batch.num_tokens])
-        capture.note("seq_lens", batch.seq_lens[: batch.num_reqs])
-        capture.note("computed", runner.req_states.num_computed_tokens.gpu.index_select(0, batch.idx_mapping))
-        for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
-            if group.layer_names and group.uses_slot_mapping:
-                capture.note(f"slots{number}", slots_by_layer[group.layer_names[0]][: batch.num_tokens])
-        self._recorder.guarded("the cache rows", take_cache_rows)(capture, self._points.cache_rows, slots_by_layer)
+        batch = state.input_batch
+        capture.note("tokens", batch.input_ids)
+        capture.note("positions", batch.positions)
+        capture.note("seq_lens", batch.seq_lens)
+        capture.note_picked("computed", runner.req_states.num_computed_tokens.gpu, batch.idx_mapping)
+        self._read_caches(state.slot_mappings_by_layer)
+        for hook in self._after_forward_hooks:
+            hook(capture, state)
         if runner.is_last_pp_rank:
-            self._recorder.guarded("the final hidden state", capture.take)(FINAL.name, state.hidden_states)
+            self._take_final(FINAL.name, state.hidden_states)
         else:
             self._recorder.commit()
 

@@ -5,19 +5,23 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import torch
 from vllm.logger import init_logger
 
 from ..tap.capture import Limits
 from ..tap.folder import Folder, prepare
-from ..tap.record import Loss, Uncovered
-from ..tap.recorder import Recorder
+from ..tap.record import Loss
+from ..tap.recorder import LOST_AUDIT, Recorder
 from ..tap.settings import Settings
-from . import support
+from . import op, support
+from .caches import Caches
 from .describe import engine_facts, identify
+from .salt import salt_compile_cache
 from .seams import watch
 
 _log = init_logger("vllm.tapreport")  # under vLLM's name, to share its handlers
 _WEIGHT_UPDATES = ("reload_weights", "update_weights", "reset_weights", "add_lora")
+_CHANGES_FUSION = "deep adds ops to the compiled graph, which can change fusion and with it rounding"
 
 
 def _announce(message: str) -> None:
@@ -32,11 +36,12 @@ class WorkerTap:
         self._settings = replace(settings, folder=prepare(settings.folder))
         self._header = identify(worker, self._settings)
         self._recorder: Recorder | None = None
+        self._caches: Caches | None = None
         self._refusal: str | None = "the worker loaded no model"
         self._started = False
         # Buffers are allocated before vLLM measures free memory and grows the KV cache to fill it.
         watch(worker, "load_model", after=self._install)
-        watch(worker, "compile_or_warm_up_model", after=self._arm)
+        watch(worker, "compile_or_warm_up_model", before=self._warm_up, after=self._arm)
         watch(worker, "shutdown", before=self._close)
 
     def _install(self, *args: Any, **kwargs: Any) -> None:
@@ -56,23 +61,26 @@ class WorkerTap:
         from .runner import RunnerTap, output_points
 
         config, header = runner.vllm_config, self._header
-        warnings, skipped = [warning] if (warning := support.version_warning()) else [], []
-        if self._settings.level != "light" and not support.runs_python_every_step(config):
-            why = "they need --enforce-eager, so this run is recorded at light"
-            skipped.append(Uncovered(f"{self._settings.level} checkpoints", why))
-            warnings.append(f"VLLM_TAP={self._settings.level} needs --enforce-eager: recording at light instead")
-            self._settings = replace(self._settings, level="light")
         level = self._settings.level
         points = find_points(runner.model, config, level, header.coords.tp, first_stage=header.coords.pp == 0)
         points.extend(output_points(runner))
-        uncovered = skipped + points.uncovered
-        header = replace(header, level=level, checkpoints=points.checkpoints, uncovered=uncovered, warnings=warnings)
+        warnings = [warning] if (warning := support.version_warning()) else []
+        if level == "deep" and config.compilation_config.mode:
+            warnings.append(_CHANGES_FUSION)
+        header = replace(header, checkpoints=points.checkpoints, uncovered=points.uncovered, warnings=warnings)
 
         limits = Limits(runner.max_num_reqs, runner.max_num_tokens, runner.decode_query_len)
         recorder = Recorder(self._settings, header, limits, runner.device, _log)
+        salt_compile_cache(config, level, points.checkpoints)
+        op.prepare(runner.device)
+        op.direct_to(recorder)
         for install in points.installers:
             install(recorder)
-        RunnerTap(runner, recorder, points)
+        self._caches = caches = Caches(runner, recorder, points)
+        RunnerTap(runner, recorder, points, caches)
+        if hasattr(type(self._worker), "sleep"):  # it unmaps the caches
+            last_look = recorder.guarded(LOST_AUDIT, lambda *args, **kwargs: recorder.close_rows(None), in_step=False)
+            watch(self._worker, "sleep", before=last_look, after=caches.let_go)
         self._count_weight_updates(runner.model, recorder)
         self._header = header
         return recorder
@@ -85,6 +93,20 @@ class WorkerTap:
         for target, method in [(model, "load_weights"), *((self._worker, name) for name in _WEIGHT_UPDATES)]:
             if hasattr(type(target), method):
                 watch(target, method, before=count)
+
+    def _warm_up(self, *args: Any, **kwargs: Any) -> None:
+        """Compiles the tap's kernels while vLLM compiles its own. Afterwards, it may forbid that."""
+        if self._recorder is None or self._caches is None or self._started:
+            return
+        op.direct_to(self._recorder)
+        try:
+            dtypes = {self._worker.model_config.dtype, torch.float32}
+            self._recorder.capture.warm_up(self._caches.bind(), dtypes)
+            self._header = replace(self._header, uncovered=self._header.uncovered + self._caches.uncovered)
+        except Exception as error:
+            _log.exception("tapreport could not read the caches")
+            self._recorder, self._refusal = None, self._unsupported(error)
+        self._caches.let_go()  # warm-up may replace them
 
     def _arm(self, *args: Any, **kwargs: Any) -> None:
         if self._started:
@@ -119,3 +141,5 @@ class WorkerTap:
     def _close(self) -> None:
         if self._recorder is not None:
             self._recorder.close()
+        if self._caches is not None:
+            self._caches.let_go()

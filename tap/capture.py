@@ -1,22 +1,35 @@
 """The device's side of one step: tensors in, fingerprints and held vectors in fixed buffers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .channel import Channel, Parcel
-from .fingerprint import fingerprint, upload
+from .channel import Channel, Parcel, aligned
 from .frame import TOP_LOGITS
+from .kernels import kernels_for
+from .kernels.sources import (
+    LOGITS,
+    ORDER_HEAD,
+    TOKENS,
+    Source,
+    Table,
+    Targets,
+    geometry_of_pages,
+    geometry_of_rows,
+    staged,
+)
 from .prints import RAW, RAW_WORDS
-from .record import Checkpoint
-from .rows import Batch, Plan
+from .record import Checkpoint, Ints
+from .rows import Plan
 from .settings import Settings
 
 _MB = 1 << 20
 _BYTES_PER_TOKEN = 512  # its id, position, slots, counters and best logits, with room to spare
+_MOST_AUDIT_ROOM = 128 * _MB
+CLOSING_BUDGETS = 8  # the last look at a request's rows may read this many steps' audit budgets
+MOST_TABLE_ENTRIES = 1 << 18  # of the device's block tables, in one step
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,14 @@ class Limits:
     decode_tokens: int = 1  # for one request, drafts included
 
 
+class _Row(NamedTuple):
+    """A checkpoint's row, as it was first seen."""
+
+    width: int
+    dtype: torch.dtype
+    fields: tuple[int, ...]  # of a `Source`, from `first` to `held_at`
+
+
 class Capture:
     """Every method only queues work on the device. None reads a result."""
 
@@ -35,77 +56,140 @@ class Capture:
         self._checkpoints, self._device = checkpoints, device
         self._columns = {checkpoint.name: column for column, checkpoint in enumerate(checkpoints)}
         per_request = limits.tokens if settings.rows is None else max(settings.rows, limits.decode_tokens)
-        rows = min(limits.tokens, limits.requests * per_request)
-        step_bytes = rows * len(checkpoints) * RAW.itemsize + limits.tokens * _BYTES_PER_TOKEN + _MB
+        self._most_rows = max(1, min(limits.tokens, limits.requests * per_request))
+        # A hash takes 4 bytes, and a layer's row seldom less than 256.
+        self.audit_room = min(max(settings.audit_bytes(device.type) * CLOSING_BUDGETS // 64, _MB), _MOST_AUDIT_ROOM)
+        per_checkpoint = self._most_rows * RAW.itemsize + 4 * (
+            limits.tokens + 2 * limits.requests * limits.decode_tokens
+        )
+        step_bytes = per_checkpoint * len(checkpoints) + limits.tokens * _BYTES_PER_TOKEN + _MB
+        step_bytes += self.audit_room + 4 * MOST_TABLE_ENTRIES
         self._numbers = Channel(device, step_bytes, max(64 * _MB, 2 * step_bytes))
         vector_bytes = 64 * _MB if settings.level == "light" else 256 * _MB
         self._vectors = Channel(device, vector_bytes, 2 * vector_bytes)
-        self._indices = torch.zeros(4 * rows, dtype=torch.int64, device=device)
-        self._column_tensors: dict[tuple[str, ...], Tensor] = {}
+        self._order = torch.zeros(ORDER_HEAD + self._most_rows, 4, dtype=torch.int64, device=device)
+        self._targets = Targets(self._order, self._numbers.buffer, len(checkpoints), self._vectors.buffer)
+        self._kernels = kernels_for(device.type)
+        self._rows: dict[str, _Row] = {}
+        self._held_bytes = 0
+        self._step_rows = self._step_held = self._step_tokens = self._top_pieces = 0
 
-    def begin(self, batch: Batch, plan: Plan) -> None:
-        parts = (plan.rows, plan.logit_rows, plan.logit_sources, plan.held)
-        flat = torch.from_numpy(np.concatenate(parts).astype(np.int64))
-        indices = self._indices[: len(flat)].copy_(upload(flat, self._device))
-        self.rows, self._logit_rows, self._logit_sources, self._held = torch.split(indices, [len(p) for p in parts])
-        self._padded_tokens, self._logits = batch.padded_tokens, int(batch.logit_counts.sum())
+    def begin(self, plan: Plan) -> None:
+        if len(plan.rows) > self._most_rows:
+            raise MemoryError("the step has more rows than the engine's limits allow")
+        order = staged(torch.from_numpy(plan.order), self._device)
+        self._order[: len(plan.order)].copy_(order, non_blocking=True)
+        self._step_rows, self._step_held, self._step_tokens = len(plan.rows), len(plan.held), plan.order[0, TOKENS]
         self._top_pieces = 0
         self._numbers.clear()
-        self._vectors.clear()
-        prints = self._numbers.claim("prints", (len(plan.rows), len(self._checkpoints), RAW_WORDS), torch.int64)
-        if prints is None:
-            raise MemoryError("the step has more rows than the engine's limits allow")
-        self._prints = prints.zero_()  # so that a checkpoint that does not fire reads as not taken
+        # Zeroed, so that a checkpoint that does not fire reads as not taken.
+        self._numbers.claim("prints", (len(plan.rows), len(self._checkpoints), RAW_WORDS), torch.int64).zero_()
 
-    def note(self, name: str, tensor: Tensor) -> None:
-        """Keeps a small tensor whole, under one of the names that `frame.assemble` reads."""
-        if not self._numbers.put(name, tensor):
-            raise MemoryError(f"no room for {name}")
+    def begin_aside(self) -> None:
+        """Starts a parcel that belongs to no step."""
+        self._numbers.clear()
+        self._step_held = 0
 
-    def take(self, name: str, tensor: Tensor) -> None:
+    def note(self, name: str, tensor: Tensor) -> Tensor:
+        """Keeps a small tensor whole, under a name that the writer reads, and returns the copy."""
+        return self._numbers.claim(name, tuple(tensor.shape), tensor.dtype).copy_(tensor)
+
+    def note_picked(self, name: str, tensor: Tensor, index: Tensor) -> None:
+        torch.index_select(tensor, 0, index, out=self._numbers.claim(name, tuple(index.shape), tensor.dtype))
+
+    def take(self, name: str, tensor: Tensor, way: int = TOKENS) -> None:
         """Fingerprints the chosen rows of [tokens, ...] or [1, tokens, ...].
 
-        Any other shape does not hold this batch's tokens in order, and the checkpoint stays untaken.
+        The launch depends on the tensor's shape and not on the step, so a graph may capture it. With
+        another number of rows than the step has tokens, the checkpoint stays untaken.
         """
-        if tensor.dim() > 2 and tensor.shape[:2] == (1, self._padded_tokens):
-            tensor = tensor[0]
-        if len(self.rows) and tensor.shape[:1] == (self._padded_tokens,) and tensor.numel():
-            self.take_gathered([name], tensor.index_select(0, self.rows).reshape(len(self.rows), 1, -1))
-
-    def take_gathered(self, names: Sequence[str], rows: Tensor, present: Tensor | None = None) -> None:
-        """Fingerprints [chosen rows, checkpoints, width] for checkpoints that are sharded alike."""
-        checkpoint = self._checkpoints[self._columns[names[0]]]
-        prints = fingerprint(rows.flatten(0, 1), checkpoint.shard, checkpoint.masked).view(*rows.shape[:2], -1)
-        if present is not None:
-            prints *= present[:, None, None]
-        if (key := tuple(names)) not in self._column_tensors:
-            self._column_tensors[key] = upload(
-                torch.tensor([self._columns[n] for n in key], device="cpu"), self._device
-            )
-        self._prints.index_copy_(1, self._column_tensors[key], prints)
-        if len(self._held):
-            for name, vectors in zip(names, rows.index_select(0, self._held).unbind(1), strict=True):
-                self._vectors.put(name, vectors)
+        if not (elements := tensor.numel()):
+            return
+        axis = int(self._is_batch_first(name, tensor))
+        if (geometry := geometry_of_rows(tensor, axis)) is None:
+            self.take(name, tensor.contiguous(), way)
+            return
+        rows = geometry[1]
+        source = Source._make((*geometry, *self._row(name, elements // rows, tensor.dtype).fields, 0))
+        programs = min(rows, self._most_rows) if way == TOKENS else self._step_rows
+        if programs:
+            self._kernels.print_tensor(tensor, source, self._targets, way, programs)
 
     def take_logits(self, name: str, logits: Tensor) -> None:
         """Fingerprints [rows with logits, vocabulary]."""
-        if not len(self._logit_rows) or len(logits) != self._logits:
-            return
-        column = self._columns[name]
-        # All rows, as a gathered copy of the chosen ones would be a second tensor of the logits' size.
-        prints = fingerprint(logits, masked=self._checkpoints[column].masked)
-        self._prints[:, column].index_copy_(0, self._logit_rows, prints.index_select(0, self._logit_sources))
-        room = self._vectors.claim(name, (len(self._held), logits.shape[1]), logits.dtype) if len(self._held) else None
-        if room is not None:  # a held row without logits gets row 0's, and the dump blanks it
-            sources = torch.zeros_like(self.rows).index_copy_(0, self._logit_rows, self._logit_sources)
-            torch.index_select(logits, 0, sources.index_select(0, self._held), out=room)
+        self.take(name, logits, LOGITS)
 
     def note_top_logits(self, processed: Tensor) -> None:
         values, ids = processed.topk(min(TOP_LOGITS, processed.shape[1]))
         self.note(f"top_ids{self._top_pieces}", ids)
-        self.note(f"top_values{self._top_pieces}", values.float())
+        self._numbers.claim(f"top_values{self._top_pieces}", tuple(values.shape), torch.float32).copy_(values)
         self._top_pieces += 1
+
+    def table(self, views: dict[str, Tensor], places: dict[str, int]) -> Table:
+        """Describes checkpoints of one dtype that lie in a cache, as [blocks, page, outer, inner] each."""
+        sources = [
+            Source._make(
+                (
+                    *geometry_of_pages(view),
+                    *self._row(name, view.shape[2] * view.shape[3], view.dtype).fields,
+                    places[name],
+                )
+            )
+            for name, view in views.items()
+        ]
+        return Table(list(views.values()), sources)
+
+    def take_table(self, table: Table, index: Tensor, way: int) -> None:
+        """Fingerprints the chosen rows. `index`, int64 and contiguous, says where each token or state lies."""
+        if self._step_rows:
+            self._kernels.print_table(table, index, self._targets, way, self._step_rows)
+
+    def note_hashes(self, name: str, reads: list[tuple[Table, Tensor]]) -> None:
+        """Keeps int32 [rows, sources]: the hashes of the rows that each table's index names."""
+        columns = sum(len(table.sources) for table, _ in reads)
+        if (entry := self._numbers.reserve(name, (reads[0][1].numel(), columns), torch.int32)) is None:
+            raise MemoryError(f"no room for {name}")
+        for table, index in reads:
+            self._kernels.hash_table(table, index, self._numbers.buffer, entry.start, columns)
+
+    def upload(self, index: Ints) -> Tensor:
+        return staged(torch.from_numpy(index), self._device).to(self._device, non_blocking=True)
+
+    def warm_up(self, tables: list[Table], dtypes: set[torch.dtype]) -> None:
+        """Compiles the kernels now, with launches that take nothing, so that no step waits for a compiler."""
+        self._order.zero_()
+        nowhere = torch.full((1,), -1, device=self._device)
+        for table in tables:
+            self._kernels.print_table(table, nowhere, self._targets, TOKENS, 1)
+            self._kernels.hash_table(table, nowhere, self._numbers.buffer, 0, max(s.place for s in table.sources) + 1)
+        for dtype in dtypes:
+            tensor = torch.empty(1, 1, dtype=dtype, device=self._device)
+            self._kernels.print_tensor(
+                tensor, Source(tensor.data_ptr(), 1, 1, 1, 0, 1, 0, 1, 1), self._targets, TOKENS, 1
+            )
 
     def send(self) -> tuple[Parcel | None, Parcel | None]:
         numbers = self._numbers.send()
-        return numbers, self._vectors.send() if numbers and len(self._held) else None
+        if numbers is None or not self._step_held:
+            return numbers, None
+        self._vectors.clear()
+        for name, (width, dtype, (*_, held_at)) in self._rows.items():
+            self._vectors.reserve(name, (self._step_held, width), dtype, held_at * self._step_held)
+        return numbers, self._vectors.send()
+
+    def _is_batch_first(self, name: str, tensor: Tensor) -> bool:
+        """[1, a, b] is `a` tokens or one. Warm-up shows a checkpoint many tokens first, which settles its width."""
+        if tensor.dim() < 3 or tensor.shape[0] != 1:
+            return False
+        known = self._rows.get(name)
+        return known.width != tensor.numel() if known else self._step_tokens != 1
+
+    def _row(self, name: str, width: int, dtype: torch.dtype) -> _Row:
+        row = self._rows.get(name)
+        if row is None or row.width != width or row.dtype != dtype:
+            checkpoint = self._checkpoints[column := self._columns[name]]
+            self._rows.pop(name, None)  # the rows stay in the order of their vectors
+            fields = checkpoint.shard * width, int(checkpoint.masked), column, self._held_bytes
+            self._rows[name] = row = _Row(width, dtype, fields)
+            self._held_bytes += aligned(width * dtype.itemsize)
+        return row

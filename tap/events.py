@@ -7,6 +7,8 @@ import orjson
 
 from .shapes import build
 
+NOTES = ("old_weights_prefix",)  # keeping such pages is a supported choice
+
 
 @dataclass(frozen=True)
 class Event:
@@ -30,6 +32,7 @@ class Tally:
     written: int = 0  # rows whose hashes were entered
     audited: int = 0  # rows read again and compared
     unaudited: int = 0  # rows let go without a last look
+    waiting: int = 0  # live rows that this step did not read again; not a running count
     adopted: int = 0  # rows whose writer is unknown, which are watched from now on
     slots: int = 0  # rows whose slots were checked against a block table
     tables: int = 0  # entries of the device's block tables that were checked
@@ -53,6 +56,10 @@ class Audit:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         return build(cls, fields)
+
+    @property
+    def has_fault(self) -> bool:
+        return any(event.kind not in NOTES for event in self.events)
 
     def to_json(self) -> dict[str, Any]:
         return {"audit": self.audit.to_json(), **({"events": self.events} if self.events else {})}

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .channel import Parcel
-from .mixing import digest
+from .ledger.entry import Entry
+from .mixing import Hashes, digest
 from .prefixes import Prefixes
 from .prints import RAW, Prints
 from .record import Admission, Ints, Media, Samples, Step
@@ -47,18 +48,19 @@ class Frame:
     plan: Plan
     numbers: Parcel
     vectors: Parcel | None  # None also when they were wanted and their ring was full
+    entry: Entry | None  # None without a cache ledger
 
 
-def assemble(frame: Frame, prefixes: Prefixes) -> Step:
+def assemble(frame: Frame, got: dict[str, NDArray[Any]], prefixes: Prefixes) -> tuple[Step, Hashes]:
+    """The record, and the prefix key of every token. `got` is the parcel of numbers, whose arrays may be padded."""
     admitted = [arrival.identified() for arrival in frame.arrivals]
     prefixes.update(frame.finished, admitted)
-    got = {name: tensor.numpy() for name, tensor in frame.numbers.open().items()}
-    batch = frame.batch
-    tokens, positions, computed, seq_lens = (
-        got[name].astype(np.int64) for name in ("tokens", "positions", "computed", "seq_lens")
-    )
-    slots = np.array([got[name] for name in got if name.startswith("slots")], np.int64).reshape(-1, len(tokens))
-    return Step(
+    batch, total = frame.batch, int(frame.batch.counts.sum())
+    tokens, positions = (got[name][:total].astype(np.int64) for name in ("tokens", "positions"))
+    computed, seq_lens = (got[name][: len(batch.reqs)].astype(np.int64) for name in ("computed", "seq_lens"))
+    slots = np.array([got[name][:total] for name in got if name.startswith("slots")], np.int64).reshape(-1, total)
+    keys = prefixes.feed(batch.reqs, batch.counts, computed, tokens)
+    step = Step(
         step=frame.step,
         time=frame.time,
         weights=frame.weights,
@@ -74,10 +76,11 @@ def assemble(frame: Frame, prefixes: Prefixes) -> Step:
         positions=positions,
         slots=slots,
         rows=frame.plan.rows,
-        keys=prefixes.feed(batch.reqs, batch.counts, computed, tokens)[frame.plan.rows],
+        keys=keys[frame.plan.rows],
         prints=Prints.from_raw(got["prints"].view(RAW)[..., 0]),
         samples=_samples(got, batch, prefixes) if "sampled" in got else None,
     )
+    return step, keys
 
 
 def _samples(got: dict[str, NDArray[Any]], batch: Batch, prefixes: Prefixes) -> Samples:

@@ -8,6 +8,8 @@ import numpy as np
 from .mixing import Hashes, digest, finalise, mix
 from .record import Admission, Ints
 
+_VAGUE = ("prompt:", "embeddings:")
+
 
 class _History:
     """One request's tokens, and the running sums of those that it has computed."""
@@ -28,6 +30,15 @@ class _History:
         del self.sums[start + 1 :]  # rejected drafts
         self.tokens[start : start + len(tokens)] = array("q", tokens.tobytes())
         return self._compute(tokens)
+
+    def is_decoding_at(self, position: int) -> bool:
+        return position == len(self.tokens) == len(self.sums) - 1
+
+    def append(self, token: int, term: int) -> int:
+        """`feed` for the commonest case, without numpy's cost for each call."""
+        self.tokens.append(token)
+        self.sums.append((self.sums[-1] + term) % 2**64)
+        return self.sums[-1]
 
     def forget_output(self) -> None:
         del self.sums[len(self.admission.tokens) + 1 :]
@@ -50,11 +61,15 @@ class Prefixes:
 
     def __init__(self) -> None:
         self._live: dict[str, _History] = {}
+        # Requests whose keys depend on more than their rows may, so that sound pages can have another key.
+        self.vague: set[str] = set()
 
     def update(self, finished: list[str], admitted: list[Admission]) -> None:
         for req in finished:
             self._live.pop(req, None)
+            self.vague.discard(req)
         self._live.update((admission.req, _History(admission)) for admission in admitted)
+        self.vague.update(a.req for a in admitted if any(media.id.startswith(_VAGUE) for media in a.media))
 
     def miss_steps(self) -> None:
         """After a lost step, what a request generated is no longer known. Its prompt still is."""
@@ -63,13 +78,29 @@ class Prefixes:
 
     def feed(self, reqs: list[str], counts: Ints, starts: Ints, tokens: Ints) -> Hashes:
         """The key of each token of a batch, or 0 where it is unknown."""
-        sums, end = np.zeros(len(tokens), np.uint64), 0
-        for req, count, start in zip(reqs, counts.tolist(), starts.tolist(), strict=True):
-            end += count
-            history = self._live.get(req)
-            if history and (known := history.feed(start, tokens[end - count : end])) is not None:
+        ends = counts.cumsum()
+        terms = mix(tokens, (starts - ends + counts).repeat(counts) + np.arange(len(tokens)))[ends - 1].tolist()
+        sums, decoded = np.zeros(len(tokens), np.uint64), {}
+        spans = zip(
+            reqs, counts.tolist(), starts.tolist(), ends.tolist(), tokens[ends - 1].tolist(), terms, strict=True
+        )
+        for req, count, start, end, last, term in spans:
+            if (history := self._live.get(req)) is None:
+                continue
+            if count == 1 and history.is_decoding_at(start):
+                decoded[end - 1] = history.append(last, term)
+            elif (known := history.feed(start, tokens[end - count : end])) is not None:
                 sums[end - count : end] = known
+        sums[list(decoded)] = np.array(list(decoded.values()), np.uint64)
         return finalise(sums)  # which maps 0 to 0
+
+    def exact_keys(self, req: str, count: int) -> Hashes:
+        """The keys of a request's first positions, or 0 where another key would prove nothing."""
+        sums = np.zeros(count, np.uint64)
+        if req in self._live and req not in self.vague:
+            known = self._live[req].sums[1 : count + 1]
+            sums[: len(known)] = known
+        return finalise(sums)
 
     def is_greedy(self, req: str) -> bool:
         return req in self._live and self._live[req].admission.greedy

@@ -12,6 +12,8 @@ import torch
 from .capture import Capture, Limits
 from .folder import Folder
 from .frame import Arrival, Frame
+from .ledger.auditor import Auditor
+from .ledger.keeper import Keeper
 from .losses import Losses
 from .record import LOST_STEP, Header
 from .rows import Batch, Plan, Roster
@@ -19,6 +21,7 @@ from .settings import Settings
 from .writer import Writer
 
 P = ParamSpec("P")
+LOST_AUDIT = "an audit of the cache"
 
 
 class Recorder:
@@ -29,7 +32,8 @@ class Recorder:
     ) -> None:
         self._settings, self._device = settings, device
         self.capture = Capture(settings, header.checkpoints, limits, device)
-        self._roster = Roster(settings, limits.requests)
+        self._roster = Roster(settings, limits.requests, limits.decode_tokens)
+        self.auditor = Auditor(self.capture, limits, settings.audit_bytes(device.type))
         self._losses = Losses(log)
         self._writer: Writer | None = None
         self._open: tuple[Batch, Plan] | None = None
@@ -48,16 +52,24 @@ class Recorder:
     def in_step(self) -> bool:
         return self._open is not None
 
+    @property
+    def batch(self) -> Batch:
+        assert self._open is not None
+        return self._open[0]
+
     def arm(self, header: Header) -> Path:
         """Opens the tap and returns its first file."""
         folder = Folder(self._settings.folder, header, self._settings.max_bytes)
         folder.open_segment(1, [])
-        self._writer = Writer(folder, header, self._roster, self._losses, self._device)
+        keeper = Keeper(self._losses, self.auditor.start_again)
+        self._writer = Writer(folder, header, self._roster, keeper, self._losses, self._device)
         atexit.register(self.close)
         return folder.current
 
     def close(self) -> None:
         self.guarded(LOST_STEP, self.commit)()
+        self.guarded(LOST_AUDIT, self.close_rows, in_step=False)(None)
+        self.auditor.let_go()
         writer, self._writer = self._writer, None
         if writer:
             atexit.unregister(self.close)
@@ -70,8 +82,11 @@ class Recorder:
             if not (self.in_step if in_step else self.armed):
                 return
             try:
-                with torch.inference_mode():
+                if torch.is_inference_mode_enabled():
                     action(*args, **kwargs)
+                else:
+                    with torch.inference_mode():
+                        action(*args, **kwargs)
             except Exception as error:
                 self.lose(lost, error)
 
@@ -98,12 +113,27 @@ class Recorder:
                 self._announced.remove(req)
                 self._finished.append(req)
 
+    def close_rows(self, reqs: Iterable[str] | None) -> None:
+        """Between steps: a last look at the cache rows of requests that have ended, or with None, of all."""
+        if self._writer and (entry := self.auditor.close_rows(reqs)):
+            if numbers := self.capture.send()[0]:
+                self._writer.submit_aside(self._step, entry, numbers)
+            else:
+                self.auditor.pass_over(entry)
+
+    def submit_line(self, make: Callable[[], bytes], lost: str = "a record") -> None:
+        """Writes a line after the last step's. `make` runs on the writer's thread, and may wait for the device."""
+        if self._writer:
+            self._writer.submit_line(self._step, make, lost)
+
     def next_step(self) -> None:
         self._step += 1
+        self.auditor.open_step()
 
     def begin(self, batch: Batch) -> None:
         plan = self._roster.plan(self._step, batch)
-        self.capture.begin(batch, plan)
+        self.capture.begin(plan)
+        self.auditor.begin(batch)
         self._open = batch, plan
 
     def commit(self) -> None:
@@ -111,6 +141,7 @@ class Recorder:
             return
         (batch, plan), self._open = self._open, None
         numbers, vectors = self.capture.send()
+        entry = self.auditor.close_step(batch, delivered=numbers is not None)
         if numbers is None:
             self.lose(LOST_STEP, "the ring was full: the writer could not keep up")
             return
@@ -118,5 +149,5 @@ class Recorder:
         self._announced.update(self._arrivals)
         self._finished, self._arrivals = [], {}
         self._writer.submit(
-            Frame(self._step, now, self.weight_updates, finished, arrivals, batch, plan, numbers, vectors)
+            Frame(self._step, now, self.weight_updates, finished, arrivals, batch, plan, numbers, vectors, entry)
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .kernels.sources import HELD, LOGITS, ORDER_HEAD, STATES, TOKENS
 from .record import Admission, Flags, Ints
 from .settings import Settings
 from .steps import StepRange
@@ -29,17 +30,16 @@ class Batch:
 @dataclass(frozen=True)
 class Plan:
     rows: Ints  # the tokens to fingerprint
-    logit_rows: Ints  # the rows that have logits, as indices into `rows`
-    logit_sources: Ints  # and where they are in the logits
     held: Ints  # the rows whose vectors go to the host, as indices into `rows`
     ordered: Flags  # for each held row: to be dumped whatever happens, not just if twins split
+    order: Ints  # all of this as the kernels read it
 
 
 class Roster:
     """What the settings ask for each live request."""
 
-    def __init__(self, settings: Settings, seats: int) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, seats: int, decode_tokens: int = 1) -> None:
+        self._settings, self._decode_tokens = settings, decode_tokens
         self._wanted = np.zeros(seats, bool)
         self._marked = np.zeros(seats, bool)
         self._family = np.zeros(seats, np.int64)  # a hash of the prompt; 0 once it can have no twin
@@ -60,19 +60,22 @@ class Roster:
         taken = np.where(batch.prefill, limited, batch.counts) * self._wanted[batch.seats]
         owners = np.repeat(np.arange(len(taken)), taken)
         from_end = np.cumsum(taken)[owners] - np.arange(len(owners))  # 1 for a request's last token
-        logit_rows = np.flatnonzero(from_end <= batch.logit_counts[owners])
+        seats, ends, logit_ends = batch.seats[owners], batch.counts.cumsum(), batch.logit_counts.cumsum()
 
         vectors = self._settings.vectors
-        ordered = self._marked[batch.seats[owners]] | (isinstance(vectors, StepRange) and step in vectors)
+        ordered = self._marked[seats] | (isinstance(vectors, StepRange) and step in vectors)
         positions = (batch.computed + batch.counts)[owners] - from_end
-        held = np.flatnonzero(ordered | self._likely_twins(batch.seats[owners], positions))
-        return Plan(
-            rows=np.cumsum(batch.counts)[owners] - from_end,
-            logit_rows=logit_rows,
-            logit_sources=(np.cumsum(batch.logit_counts)[owners] - from_end)[logit_rows],
-            held=held,
-            ordered=ordered[held],
-        )
+        held = np.flatnonzero(ordered | self._likely_twins(seats, positions))
+
+        order = np.full((ORDER_HEAD + len(owners), 4), -1)
+        order[:ORDER_HEAD] = (batch.padded_tokens, logit_ends[-1], 0, len(held)), (len(owners), 0, 0, 0)
+        entries, nth_logit = order[ORDER_HEAD:], batch.logit_counts[owners] - from_end
+        entries[:, TOKENS] = rows = ends[owners] - from_end
+        entries[:, LOGITS] = np.where(nth_logit >= 0, logit_ends[owners] - from_end, -1)
+        # A recurrent layer keeps one state for each of a request's tokens that get logits.
+        entries[:, STATES] = np.where(nth_logit >= 0, owners * self._decode_tokens + nth_logit, -1)
+        entries[held, HELD] = np.arange(len(held))
+        return Plan(rows, held, ordered[held], order)
 
     def _likely_twins(self, seats: Ints, positions: Ints) -> Flags:
         """Rows that share a prompt and a position. Only the writer learns whether they share all their tokens."""

@@ -3,16 +3,21 @@
 import queue
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from .alarms import any_alarm
+from .channel import Parcel
 from .dumps import build_dump, serialise
 from .folder import Folder
 from .frame import Frame, assemble
+from .ledger.entry import Entry
+from .ledger.keeper import Keeper
 from .losses import Losses
 from .prefixes import Prefixes
 from .record import LOST_DUMP, LOST_STEP, Header, Step
@@ -25,20 +30,30 @@ _CLOSE_SECONDS = 10
 
 
 class Writer:
-    def __init__(self, folder: Folder, header: Header, roster: Roster, losses: Losses, device: torch.device) -> None:
+    def __init__(
+        self, folder: Folder, header: Header, roster: Roster, keeper: Keeper, losses: Losses, device: torch.device
+    ) -> None:
         self._folder, self._header, self._losses, self._device = folder, header, losses, device
-        self._prefixes = Prefixes()
+        self._prefixes, self._keeper = Prefixes(), keeper
         self._splits = SplitWatch(header, roster)
         self._last_fed = 0
-        self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tapreport-writer", daemon=True)
         self._thread.start()
 
     def submit(self, frame: Frame) -> None:
-        self._frames.put(frame)
+        parcels = [parcel for parcel in (frame.numbers, frame.vectors) if parcel]
+        self._jobs.put(partial(self._handle, partial(self._write, frame), frame.step, LOST_STEP, parcels))
+
+    def submit_aside(self, step: int, entry: Entry, numbers: Parcel) -> None:
+        write = partial(self._write_aside, step, entry, numbers)
+        self._jobs.put(partial(self._handle, write, step, "an audit of the cache", [numbers]))
+
+    def submit_line(self, step: int, make: Callable[[], bytes], lost: str) -> None:
+        self._jobs.put(partial(self._handle, lambda: self._write_after(step, make()), step, lost, []))
 
     def close(self) -> None:
-        self._frames.put(None)
+        self._jobs.put(None)
         self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
@@ -46,21 +61,21 @@ class Writer:
             torch.accelerator.set_device_index(self._device.index)  # or this thread opens a context on device 0
         while True:
             with suppress(queue.Empty):
-                if (frame := self._frames.get(timeout=_IDLE_SECONDS)) is None:
+                if (job := self._jobs.get(timeout=_IDLE_SECONDS)) is None:
                     break
-                self._handle(frame)
+                job()
+                del job  # it may hold device memory
             self._write_losses()
         self._write_losses()
         self._folder.close()
 
-    def _handle(self, frame: Frame) -> None:
-        parcels = [parcel for parcel in (frame.numbers, frame.vectors) if parcel]
+    def _handle(self, write: Callable[[], None], step: int, lost: str, parcels: list[Parcel]) -> None:
         try:
             while not all(parcel.arrived() for parcel in parcels):
                 time.sleep(_POLL_SECONDS)
-            self._write(frame)
+            write()
         except Exception as error:
-            self._losses.add(frame.step, LOST_STEP, error)
+            self._losses.add(step, lost, error)
         finally:
             for parcel in parcels:
                 parcel.released = True
@@ -72,17 +87,31 @@ class Writer:
             if self._folder.needs_segment():
                 self._folder.open_segment(frame.step, self._prefixes.snapshot())
         finally:  # the requests' histories must go on even when the disk does not
-            step = assemble(frame, self._prefixes)
+            got = frame.numbers.arrays()
+            step, keys = assemble(frame, got, self._prefixes)
             self._last_fed = frame.step
+            audit = self._keeper.step(step, frame.batch, frame.entry, got, keys, self._prefixes)
             split_rows = self._splits.new_splits(frame, step)
-        if split_rows or any_alarm(step, self._header.speculative):
+        if split_rows or (audit and audit.has_fault) or any_alarm(step, self._header.speculative):
             self._folder.mark_fault()
         self._write_losses()  # before their step, where a reader that stops at it has seen them
+        dump = None
         try:
-            step = replace(step, dump=self._dump(frame, step, split_rows))
+            dump = self._dump(frame, step, split_rows)
         except Exception as error:
             self._losses.add(frame.step, LOST_DUMP, error)
-        self._folder.write(step.encode())
+        self._folder.write(replace(step, dump=dump, audit=audit).encode())
+
+    def _write_aside(self, step: int, entry: Entry, numbers: Parcel) -> None:
+        audit = self._keeper.aside(step, entry, numbers.arrays())
+        self._write_after(step, audit.encode())
+        if audit.has_fault:
+            self._folder.mark_fault()
+
+    def _write_after(self, step: int, line: bytes) -> None:
+        if self._folder.needs_segment():
+            self._folder.open_segment(step + 1, self._prefixes.snapshot())
+        self._folder.write(line)
 
     def _dump(self, frame: Frame, step: Step, split_rows: list[int]) -> str | None:
         held = frame.plan.held
@@ -92,7 +121,7 @@ class Writer:
             return None
         if frame.vectors is None:
             raise MemoryError("the ring of vectors was full")
-        vectors = frame.vectors.open()
+        vectors = frame.vectors.tensors()
         self._folder.check_dump_fits(sum(tensor[0].nbytes for tensor in vectors.values()) * int(chosen.sum()))
         name = self._folder.write_dump(step.step, serialise(build_dump(self._header, step, held, chosen, vectors)))
         if split.any():

@@ -10,7 +10,20 @@ from torch import Tensor
 
 from ..mixing import GAMMA, LAST_SHIFT, ROUNDS
 from ..prints import RAW, RAW_WORDS, SUMS
-from .sources import BFLOAT16, FLOAT32, FLOAT64, HELD, INT32, INT64, ORDER_HEAD, Source, Table, Targets, kind_of, values_of
+from .sources import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HELD,
+    INT32,
+    INT64,
+    ORDER_HEAD,
+    Source,
+    Table,
+    Targets,
+    kind_of,
+    values_of,
+)
 
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -82,7 +82,9 @@ def _row(source, row, WORD: tl.constexpr):
 @triton.jit
 def _load(source, base, i, inside):
     outer_stride, inner, inner_stride = source[6], source[7].to(tl.int32), source[8]
-    return tl.load(base + ((i // inner).to(tl.int64) * outer_stride + (i % inner).to(tl.int64) * inner_stride), inside, 0)
+    return tl.load(
+        base + ((i // inner).to(tl.int64) * outer_stride + (i % inner).to(tl.int64) * inner_stride), inside, 0
+    )
 
 
 @triton.jit

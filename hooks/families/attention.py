@@ -8,11 +8,12 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from ..tap.record import REPLICATED, SHARDED, Checkpoint, Uncovered
-from ..tap.recorder import Recorder
-from .points import CacheRow, Points, Site
-from .seams import watch
-from .support import PLAIN_CACHE_DTYPES
+from ...tap.record import REPLICATED, SHARDED, Checkpoint, Uncovered
+from ...tap.recorder import Recorder
+from .. import op
+from ..points import CacheRow, Points, Site
+from ..seams import watch
+from ..support import PLAIN_CACHE_DTYPES
 
 # These keep a token's row at cache[block, :, offset]. Others, such as the CPU build's, repack their pages,
 # and reading those the same way would mix several tokens' bytes.
@@ -59,19 +60,14 @@ def _cache_row(layer: Any, checkpoint: Checkpoint) -> Points:
     elif layer.kv_cache_dtype not in PLAIN_CACHE_DTYPES + _FP8_DTYPES:
         why = f"a {layer.kv_cache_dtype} cache cannot be read; VLLM_TAP=ops sees these layers"
     else:
-        return Points([checkpoint], cache_rows=[CacheRow(checkpoint, layer.layer_name, partial(_read, layer))])
+        return Points([checkpoint], cache_rows=[CacheRow(checkpoint, layer, partial(_rows, layer))])
     return Points(uncovered=[Uncovered(checkpoint.name, why, checkpoint.layer)])
 
 
-def _read(layer: Any, slots: Tensor) -> Tensor:
-    # Fetched each step, because vLLM binds new views when the cache grows or wakes up.
-    cache: Tensor = layer.kv_cache  # [blocks, heads, page, key and value]
-    page, fp8 = cache.shape[2], layer.kv_cache_dtype in _FP8_DTYPES
-    slots = slots.clamp(0, len(cache) * page - 1)  # on a GPU, an index out of range would kill the server
-    rows = (cache.view(torch.uint8) if fp8 else cache)[slots // page, :, slots % page].flatten(1)
-    if fp8:
-        return rows.view(torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype())
-    return rows
+def _rows(layer: Any, cache: Tensor) -> Tensor:
+    if layer.kv_cache_dtype in _FP8_DTYPES:
+        cache = cache.view(torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype())
+    return cache.transpose(1, 2)  # from [blocks, heads, page, key and value]
 
 
 def _watch_op(layer: Any, inputs: tuple[str, str, str], result: str, recorder: Recorder) -> None:
@@ -80,10 +76,10 @@ def _watch_op(layer: Any, inputs: tuple[str, str, str], result: str, recorder: R
     def before(_: Any, query: Tensor, key: Tensor | None, value: Tensor | None, *args: Any, **kwargs: Any) -> None:
         for name, tensor in zip(inputs, (query, key, value), strict=True):
             if tensor is not None:
-                recorder.capture.take(name, tensor)
+                op.take(name, tensor)
 
     def after(returned: Tensor, *args: Any, **kwargs: Any) -> None:
-        recorder.capture.take(result, kwargs.get("output", returned))
+        op.take(result, kwargs.get("output", returned))
 
     lost = "an attention op's checkpoints"
-    watch(layer.impl, "forward", before=recorder.guarded(lost, before), after=recorder.guarded(lost, after))
+    watch(layer.impl, "forward", before=op.guarded(lost, before), after=op.guarded(lost, after))
