@@ -1,0 +1,129 @@
+"""What the report says of each of the ledger's events."""
+
+from collections.abc import Callable
+
+from ....tap.events import NOTES, Event
+from ....tap.record import Checkpoint
+from ...findings import Finding
+from ...phrases import listed, ranks_named
+
+Words = tuple[str, str, str | None]  # title, message, next step
+_NO_CACHING = "serve with --no-enable-prefix-caching: if the tokens are then right, the cache's keys are at fault"
+
+
+def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | None) -> Finding:
+    """`seen` is the step by whose end it had happened."""
+    title, message, advice = _KINDS.get(event.kind, _unknown)(event, seen)
+    return Finding(
+        event.kind,
+        "note" if event.kind in NOTES else "fault",
+        title,
+        message + (f" Seen on {ranks_named(ranks)}." if len(ranks) > 1 else ""),
+        step=event.since,
+        rank=ranks[0],
+        ranks=ranks,
+        req=event.req,
+        pos=event.pos,
+        layer=checkpoint.layer if checkpoint else None,
+        checkpoint=checkpoint.name if checkpoint else None,
+        other_req=event.other_req,
+        evidence=event.detail
+        | {"steps": [event.since, seen], "slot": event.slot, "other_pos": event.other_pos, "checkpoints": event.checkpoints},
+        next=advice,
+    )
+
+
+def _other(event: Event) -> str:
+    return f"position {event.other_pos} of {event.other_req}"
+
+
+def _more_rows(event: Event) -> str:
+    rows = event.detail.get("rows")
+    return f" So it is with {rows:,} of its rows in all." if isinstance(rows, int) and rows > 1 else ""
+
+
+def _kv_changed(event: Event, seen: int) -> Words:
+    when = f"about step {seen}" if event.since == seen else f"between steps {event.since} and {seen}"
+    message = f"The row of {event.req} at position {event.pos} (slot {event.slot}) changed in {listed(event.checkpoints, 4)}, {when}."
+    if (writer := event.detail.get("writer")) not in (None, event.req):
+        message += f" Its page was written by {writer}."
+    if event.detail.get("zeroed"):
+        message += " It is now all zeros."
+    elif event.other_req:
+        message += f" It now equals the row at {_other(event)}."
+    narrow = "record with VLLM_TAP_AUDIT_MB=all to learn the very step" if event.since < seen else None
+    return "a cache row changed after it was written", message + _more_rows(event), narrow
+
+
+def _slot_shared(event: Event, seen: int) -> Words:
+    holder = f"it still holds the rows from {_other(event)}" if event.other_req else "another request still holds it"
+    message = f"{event.req} was given block {event.detail.get('block')} for positions from {event.pos}, while {holder}."
+    return "two live positions share a cache slot", message, None
+
+
+def _bad_slot(event: Event, seen: int) -> Words:
+    expected = event.detail.get("expected")
+    table = "its block table has no block for that position" if expected == -1 else f"its block table says {expected}"
+    if event.slot is None or event.slot < 0:
+        message = f"{event.req} got slot {event.slot} at position {event.pos}, so its row was never stored; {table}."
+        return "a token has no cache slot", message + _more_rows(event), None
+    message = f"{event.req} wrote position {event.pos} to slot {event.slot}, but {table}."
+    if event.other_req:
+        message += f" That slot belongs to {_other(event)}."
+    return "a token went to the wrong cache slot", message + _more_rows(event), None
+
+
+def _stale_block_table(event: Event, seen: int) -> Words:
+    message = (
+        f"For {event.req} from position {event.pos}, the device's table names block {event.detail.get('block')}, "
+        f"and the scheduler gave it block {event.detail.get('expected')}."
+    )
+    return "the device has the wrong block table", message, None
+
+
+def _wrong_prefix(event: Event, seen: int) -> Words:
+    message = (
+        f"{event.req} took {event.detail.get('cached')} tokens from the prefix cache, but what it took at position "
+        f"{event.pos} was computed for other tokens, media or adapter: {_other(event)}."
+    )
+    return "a prefix hit on another prompt's pages", message + _more_rows(event), _NO_CACHING
+
+
+def _old_weights_prefix(event: Event, seen: int) -> Words:
+    message = f"{event.req} took over pages that {event.other_req} wrote before a weight update or an adapter's load."
+    return "a prefix hit on pages from older weights", message, "reset the prefix cache after an update to avoid this"
+
+
+def _state_changed(event: Event, seen: int) -> Words:
+    message = (
+        f"At position {event.pos}, {event.req} starts from another state than was left for it in step "
+        f"{event.detail.get('left')}, in {listed(event.checkpoints, 4)}."
+    )
+    if event.other_req:
+        message += f" It is the state after {_other(event)}."
+    return "a recurrent state changed between steps", message, None
+
+
+def _plan_mismatch(event: Event, seen: int) -> Words:
+    message = (
+        f"At position {event.pos}, {event.req} has {event.detail.get('valid')} valid entries at "
+        f"{listed(event.checkpoints)}, and the kernel was planned for {event.detail.get('planned')}."
+    )
+    return "a sparse-attention plan is too short", message, None
+
+
+def _unknown(event: Event, seen: int) -> Words:
+    message = f"A newer recorder saw {event.kind} for {event.req} at position {event.pos}."
+    return f"cache event {event.kind}", message, "upgrade tapreport to have it explained"
+
+
+_KINDS: dict[str, Callable[[Event, int], Words]] = {
+    "kv_changed": _kv_changed,
+    "slot_shared": _slot_shared,
+    "bad_slot": _bad_slot,
+    "stale_block_table": _stale_block_table,
+    "wrong_prefix": _wrong_prefix,
+    "old_weights_prefix": _old_weights_prefix,
+    "state_changed": _state_changed,
+    "plan_mismatch": _plan_mismatch,
+}
