@@ -1,6 +1,7 @@
 """Shows vLLM's cache groups, and what its scheduler does with their blocks, to the recorder's auditor."""
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,13 +12,13 @@ from ..tap.ledger.tables import Holding, Policy
 from ..tap.record import Uncovered
 from ..tap.recorder import Recorder
 from .groups import cache_groups
-from .points import Points
+from .points import CacheRow, Points, State
 
 
 class Caches:
     def __init__(self, runner: Any, recorder: Recorder, points: Points) -> None:
         self._runner, self._recorder, self._auditor = runner, recorder, recorder.auditor
-        self._layers = [*points.cache_rows, *points.states]
+        self._layers: list[CacheRow | State] = [*points.cache_rows, *points.states]
         self._modules = [layer.module for layer in self._layers]
         self._bound: list[Any] | None = None
         self._slot_layers: dict[int, str] = {}  # for each group with slots, a layer that names them
@@ -32,7 +33,7 @@ class Caches:
         for number, group in enumerate(cache_groups(self._runner)):
             if group.layer_names and group.has_slots:
                 self._slot_layers[number] = group.layer_names[0]
-            members = [layer for layer in self._layers if names.get(id(layer.module)) in group.layer_names]
+            members = [layer for layer in self._layers if names.get(id(layer.module), "") in group.layer_names]
             views = {layer.checkpoint.name: layer.view(layer.module.kv_cache) for layer in members}
             if views:
                 caches[number] = Cache(views, group.policy and _fit(group.policy, next(iter(views.values()))))
@@ -85,4 +86,4 @@ class Caches:
 def _fit(policy: Policy, view: Tensor) -> Policy:
     """The views know how many blocks there are now, which the configuration may not."""
     blocks = len(view) if policy.recurrent else len(view) * view.shape[1] // policy.page
-    return Policy(**vars(policy) | {"blocks": blocks})
+    return replace(policy, blocks=blocks)

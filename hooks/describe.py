@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import orjson
 import torch
 import vllm
 
@@ -67,9 +68,20 @@ def engine_facts(runner: Any) -> dict[str, Any]:
             "async_scheduling": config.scheduler_config.async_scheduling,
             "speculation": getattr(config.speculative_config, "method", None),
             "compile_mode": getattr(compilation.mode, "name", str(compilation.mode)),
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "attention_backend": ",".join(sorted({g.backend.get_name() for gs in runner.attn_groups for g in gs})),
+            "hf_overrides": _if_plain(model.hf_overrides),
             "graph_mode": compilation.cudagraph_mode.name,
         },
     }
+
+
+def _if_plain(value: Any) -> Any:
+    """Overrides may be a function."""
+    try:
+        return orjson.loads(orjson.dumps(value)) or None
+    except TypeError:
+        return None
 
 
 def _run_id(instance_id: str) -> str:

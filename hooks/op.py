@@ -4,7 +4,7 @@ The op launches the same kernel whatever the step. A device tensor, set before e
 """
 
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -57,7 +57,8 @@ def _take(tensor: Tensor, token: Tensor, name: str) -> None:
             _recorder.lose("a checkpoint", error)
 
 
-_library = torch.library.Library("tapreport", "FRAGMENT")
+# Not `custom_op`, whose wrappers cost more than the kernel does.
+_library: Any = torch.library.Library("tapreport", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("take(Tensor tensor, Tensor(a!) token, str name) -> ()")
 _library.impl("take", _take, "CompositeExplicitAutograd")
 torch.library.register_fake("tapreport::take", lambda tensor, token, name: None, lib=_library)

@@ -37,9 +37,3 @@ def version_warning() -> str | None:
         f"vLLM {vllm.__version__} is unsupported (the tap is tested on {' and '.join(SUPPORTED_VERSIONS)}). "
         "Its runner looks the same, so the tap records it, but treat findings with care"
     )
-
-
-def runs_python_every_step(config: Any) -> bool:
-    """Whether hooks inside the model fire. Compiled code and replayed graphs skip them, or trace them."""
-    compilation = config.compilation_config
-    return not compilation.mode and not compilation.cudagraph_mode.value

@@ -66,6 +66,11 @@ class Recorder:
         atexit.register(self.close)
         return folder.current
 
+    def drain(self) -> None:
+        """Waits until all that was committed is written. A server never calls this."""
+        if self._writer:
+            self._writer.drain()
+
     def close(self) -> None:
         self.guarded(LOST_STEP, self.commit)()
         self.guarded(LOST_AUDIT, self.close_rows, in_step=False)(None)

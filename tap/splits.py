@@ -39,9 +39,13 @@ class SplitWatch:
                     found += [partner, row]
         return found
 
+    @property
+    def may_dump(self) -> bool:
+        return self._dumps < MOST_SPLIT_DUMPS
+
     def count_dump(self) -> None:
         self._dumps += 1
-        if self._dumps >= MOST_SPLIT_DUMPS:
+        if not self.may_dump:
             self._roster.watch_twins = False
 
     def _release_loners(self, frame: Frame, step: Step, groups: list[list[int]]) -> None:

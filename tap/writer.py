@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from .alarms import any_alarm
+from .alarms import Alarms
 from .channel import Parcel
 from .dumps import build_dump, serialise
 from .folder import Folder
@@ -36,6 +36,7 @@ class Writer:
         self._folder, self._header, self._losses, self._device = folder, header, losses, device
         self._prefixes, self._keeper = Prefixes(), keeper
         self._splits = SplitWatch(header, roster)
+        self._alarms = Alarms(header)
         self._last_fed = 0
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tapreport-writer", daemon=True)
@@ -51,6 +52,11 @@ class Writer:
 
     def submit_line(self, step: int, make: Callable[[], bytes], lost: str) -> None:
         self._jobs.put(partial(self._handle, lambda: self._write_after(step, make()), step, lost, []))
+
+    def drain(self) -> None:
+        done = threading.Event()
+        self._jobs.put(done.set)
+        done.wait()
 
     def close(self) -> None:
         self._jobs.put(None)
@@ -90,9 +96,10 @@ class Writer:
             got = frame.numbers.arrays()
             step, keys = assemble(frame, got, self._prefixes)
             self._last_fed = frame.step
-            audit = self._keeper.step(step, frame.batch, frame.entry, got, keys, self._prefixes)
+            step = replace(step, audit=self._keeper.step(step, frame.batch, frame.entry, got, keys, self._prefixes))
+            alarm = self._alarms.raised(step)
             split_rows = self._splits.new_splits(frame, step)
-        if split_rows or (audit and audit.has_fault) or any_alarm(step, self._header.speculative):
+        if alarm or split_rows:
             self._folder.mark_fault()
         self._write_losses()  # before their step, where a reader that stops at it has seen them
         dump = None
@@ -100,7 +107,7 @@ class Writer:
             dump = self._dump(frame, step, split_rows)
         except Exception as error:
             self._losses.add(frame.step, LOST_DUMP, error)
-        self._folder.write(replace(step, dump=dump, audit=audit).encode())
+        self._folder.write((replace(step, dump=dump) if dump else step).encode())
 
     def _write_aside(self, step: int, entry: Entry, numbers: Parcel) -> None:
         audit = self._keeper.aside(step, entry, numbers.arrays())
@@ -115,7 +122,9 @@ class Writer:
 
     def _dump(self, frame: Frame, step: Step, split_rows: list[int]) -> str | None:
         held = frame.plan.held
-        split = np.isin(held, split_rows)
+        if not len(held):
+            return None
+        split = np.isin(held, split_rows if self._splits.may_dump else [])
         chosen = frame.plan.ordered | split
         if not chosen.any():
             return None

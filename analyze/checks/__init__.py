@@ -6,6 +6,7 @@ from ...tap.record import Header, Step
 from ..pieces import Piece
 from .base import Check
 from .blind_spots import BlindSpots
+from .cache import Cache
 from .counters import Counters
 from .nonfinite import NonFinite
 from .pairs import Pairs
@@ -13,7 +14,7 @@ from .ranks import Ranks
 from .sampler import Sampler
 from .tokens import Tokens
 
-CHECKS: list[type[Check[Step]]] = [Pairs, Counters, NonFinite, Sampler, Ranks, BlindSpots, Tokens]
+CHECKS: list[type[Check[Step]]] = [Pairs, Counters, Cache, NonFinite, Sampler, Ranks, BlindSpots, Tokens]
 
 
 def decode(fields: dict[str, Any], piece: Piece) -> Step:

@@ -128,4 +128,4 @@ class Reported:
 
 def deeper(header: Header) -> str | None:
     """The advice for a fault that lies somewhere between two checkpoints."""
-    return None if header.level == "deep" else "record with VLLM_TAP=deep and --enforce-eager to see inside the layer"
+    return None if header.level == "deep" else "record with VLLM_TAP=deep to see inside the layer"

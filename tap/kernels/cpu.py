@@ -25,7 +25,6 @@ from .sources import (
     values_of,
 )
 
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CHUNK = 1024
@@ -140,7 +139,7 @@ def _hash(words: Any, first: int) -> Any:
 @_compiled
 def _decode(words: Any, kind: int, looked_up: int, values: Any) -> None:
     bits = values.view(np.uint32)
-    if kind == BFLOAT16 or kind == FLOAT32:
+    if kind in (BFLOAT16, FLOAT32):
         shift = np.uint64(16 if kind == BFLOAT16 else 0)
         for i in range(len(words)):
             bits[i] = words[i] << shift
@@ -187,7 +186,7 @@ def _sketch(values: Any, first: int, masked: bool, signs: Any, totals: Any) -> N
 
 
 @_compiled
-def _print(source: Any, index: int, word: Any, targets: Any, way: int) -> None:
+def _print(source: Any, index: Any, word: Any, targets: Any, way: int) -> None:
     (size, kind, looked_up), (order_at, prints, columns, vectors, room) = word, targets
     head = numba.carray(_pointer(order_at), (ORDER_HEAD, 4), np.int64)
     order = numba.carray(_pointer(order_at), (ORDER_HEAD + head[1, 0], 4), np.int64)[ORDER_HEAD:]

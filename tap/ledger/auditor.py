@@ -76,7 +76,7 @@ class Auditor:
                 starts, lengths = tables.spans(group)
                 spans += [(seat, starts[seat], lengths[seat]) for seat in leaving]
             if spans:
-                self._close(group, *np.array(spans).T, 0 if blind else most, aside)
+                self._close(group, np.array(spans), 0 if blind else most, aside)
         for seat in leaving:
             self._release(seat)
         return aside if aside.audited else None
@@ -159,7 +159,8 @@ class Auditor:
         wanted = -(-self._budget // (groups * row_bytes))
         return min(wanted, room), min(wanted * CLOSING_BUDGETS, room)
 
-    def _close(self, group: int, seats: Ints, starts: Ints, lengths: Ints, most: int, aside: Entry) -> None:
+    def _close(self, group: int, spans: Ints, most: int, aside: Entry) -> None:
+        seats, starts, lengths = spans.T
         total = int(lengths.sum())
         rows = self._rows(group, seats, starts, lengths, np.arange(min(total, most)))
         (aside if len(rows.slots) else self._entry).unaudited += total - min(total, most)

@@ -152,7 +152,9 @@ class Pages:
             "zeroed": bool(zeros.view(np.int32)[0] == now),
         }
         same = np.flatnonzero((self._hashes[:, places[0]] == now) & (self._slots["seen"] > 0))
-        twin = self._writer_of(same[0]) if len(same) and not detail["zeroed"] else (None, None)
+        twin: tuple[str | None, int | None] = (
+            self._writer_of(same[0]) if len(same) and not detail["zeroed"] else (None, None)
+        )
         since = min(int(self._slots["seen"][rows.slots[changed]].max()) + 1, step)
         names = [self._columns[place].checkpoint for place in places]
         return Event(

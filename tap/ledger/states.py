@@ -48,11 +48,12 @@ class States:
             request, places = known[i], np.flatnonzero(differs[i])
             live = np.arange(self._left.shape[1]) < self._counts[:, None]
             same = np.argwhere((self._left[:, :, places[0]] == found[request, places[0]]) & live)
-            twin = [(self._tables.reqs[seat], int(self._ends[seat] + n - 1)) for seat, n in same[:1]] or [(None, None)]
+            twins: list[tuple[str | None, int | None]] = [
+                (self._tables.reqs[seat], int(self._ends[seat] + n - 1)) for seat, n in same[:1]
+            ]
+            twin = twins[0] if twins else (None, None)
             place = step.reqs[request], int(step.device_computed[request]), step.step
-            yield Event(
-                "state_changed", *place, self._names(places), None, *twin[0], {"left": int(self._steps[seats[i]])}
-            )
+            yield Event("state_changed", *place, self._names(places), None, *twin, {"left": int(self._steps[seats[i]])})
 
     def check_hit(self, seat: int, keys: Hashes, found: Words, step: Step, tally: Tally) -> Iterator[Event]:
         """A prefix hit starts from the state that another request left in a block."""

@@ -58,20 +58,10 @@ def test_an_unsupported_version_is_said(record, tap, report):
 
 
 @pytest.mark.vllm
-def test_under_compilation_deep_falls_back_to_light(record, tap, report):
-    engine = {"enforce_eager": False}
-    fault = Fault("runner_up", "b", 3)
-    result = record("mistral", REQUESTS, "deep", {"TORCH_COMPILE_DISABLE": "0"}, engine=engine, faults=[fault])
-    assert "needs --enforce-eager" in result.log
-    assert report(tap).json["run"]["level"] == "light"
-    assert (*report(tap).first("kind", "step"), "deep checkpoints" in report(tap).unchecked) == ("sampler", 3, True)
-
-
-@pytest.mark.vllm
 @pytest.mark.parametrize(
     ("target", "lost"),
     [
-        ("tapreport.tap.capture.fingerprint", "a block's checkpoint"),
+        ("tapreport.tap.capture.geometry_of_rows", "a checkpoint"),
         ("tapreport.tap.capture.Capture.begin", "the whole step"),
         ("tapreport.tap.writer.assemble", "the whole step"),
     ],

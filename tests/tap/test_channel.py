@@ -12,15 +12,15 @@ def test_a_parcel_is_never_overwritten_before_it_is_released(moves):
     for number, size in enumerate(moves):
         if size is not None:
             channel.clear()
-            assert channel.put("x", torch.full((size,), number, dtype=torch.int32))
+            channel.claim("x", (size,), torch.int32).fill_(number)
             if parcel := channel.send():
                 waiting.append((parcel, [number] * size))
             else:
                 assert waiting, "an empty ring must have room"
         elif waiting:
             waiting.pop(0)[0].released = True
-        assert all(parcel.open()["x"].tolist() == sent for parcel, sent in waiting)
+        assert all(parcel.arrays()["x"].tolist() == sent for parcel, sent in waiting)
 
 
 def test_a_full_device_buffer_refuses():
-    assert not Channel(torch.device("cpu"), 64, 128).put("x", torch.zeros(17))
+    assert Channel(torch.device("cpu"), 64, 128).reserve("x", (17,), torch.float32) is None

@@ -4,7 +4,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tapreport.tap import fingerprint as module
 from tapreport.tap.fingerprint import fingerprint
 from tapreport.tap.prints import RAW, Prints, distances
 
@@ -61,10 +60,9 @@ def test_shards_add_up_to_the_whole():
     assert sum(part.sums(0) for part in parts) == pytest.approx(whole.sums(0), abs=0.01)
 
 
-def test_strides_and_chunks_change_nothing_and_the_input_is_untouched(monkeypatch):
+def test_strides_change_nothing_and_the_input_is_untouched():
     wide = torch.randn(9, 40, generator=torch.manual_seed(2))
     before, expected = wide.clone(), prints(wide[:, 3:33].contiguous()).hashes
-    monkeypatch.setattr(module, "CHUNK_ELEMENTS", 64)
     assert (prints(wide[:, 3:33]).hashes == expected).all()
     assert torch.equal(wide, before)
 

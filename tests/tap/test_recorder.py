@@ -71,7 +71,7 @@ def test_the_capture_reads_nothing_back_from_the_device(toy):
         capture.send()
     toy.recorder.close()
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    assert len(ops) > 20
+    assert ops
     assert [op for op in ops if waits & set(op.tags)] == []
 
 

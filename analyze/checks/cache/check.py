@@ -36,7 +36,9 @@ class Cache(Check[Step]):
     def see_aside(self, aside: Aside) -> None:
         audit = aside.parse(Audit.from_json)
         self._add(aside.rank, audit)
-        self._waiting[aside.rank] = max(self._waiting.get(aside.rank, 0) - audit.audit.audited - audit.audit.unaudited, 0)
+        self._waiting[aside.rank] = max(
+            self._waiting.get(aside.rank, 0) - audit.audit.audited - audit.audit.unaudited, 0
+        )
 
     def finish(self) -> None:
         for event, seen, ranks in self._pending.values():
@@ -53,7 +55,9 @@ class Cache(Check[Step]):
             return [Coverage("cache", False, reason="this tap has no cache ledger")]
         found = []
         if total["slots"]:
-            detail = f"{count(total['audited'], 'later read')} of {count(total['written'] + total['adopted'], 'cache row')}"
+            detail = (
+                f"{count(total['audited'], 'later read')} of {count(total['written'] + total['adopted'], 'cache row')}"
+            )
             found.append(Coverage.of("cache", total["audited"], detail, f"no cache row was read again; {_LIFT}"))
             detail = f"the slots of {count(total['slots'], 'row')}, and their block tables, against the scheduler's"
             found.append(Coverage("slots", True, total["slots"], detail=detail))

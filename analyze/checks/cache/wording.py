@@ -28,7 +28,12 @@ def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | 
         checkpoint=checkpoint.name if checkpoint else None,
         other_req=event.other_req,
         evidence=event.detail
-        | {"steps": [event.since, seen], "slot": event.slot, "other_pos": event.other_pos, "checkpoints": event.checkpoints},
+        | {
+            "steps": [event.since, seen],
+            "slot": event.slot,
+            "other_pos": event.other_pos,
+            "checkpoints": event.checkpoints,
+        },
         next=advice,
     )
 
@@ -44,7 +49,8 @@ def _more_rows(event: Event) -> str:
 
 def _kv_changed(event: Event, seen: int) -> Words:
     when = f"about step {seen}" if event.since == seen else f"between steps {event.since} and {seen}"
-    message = f"The row of {event.req} at position {event.pos} (slot {event.slot}) changed in {listed(event.checkpoints, 4)}, {when}."
+    layers = listed(event.checkpoints, 4)
+    message = f"The row of {event.req} at position {event.pos} (slot {event.slot}) changed in {layers}, {when}."
     if (writer := event.detail.get("writer")) not in (None, event.req):
         message += f" Its page was written by {writer}."
     if event.detail.get("zeroed"):
