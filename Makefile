@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-fast lint noise
+.PHONY: demo test test-fast test-versions lint noise
 
 demo: $(VENV)/.vllm
 	$(BIN)/python -m fixtures.demo
@@ -13,6 +13,11 @@ test: $(VENV)/.vllm
 
 test-fast: $(VENV)/.base
 	$(BIN)/python -m pytest -m "not vllm and not slow"
+
+# The older vLLM gets a folder of its own, which the rig puts ahead of the installed one.
+test-versions: $(VENV)/.vllm
+	test -d $(VENV)/vllm-0.32 || $(PIP) --no-deps --target $(VENV)/vllm-0.32 vllm==0.32.0
+	RIG_VLLM=$(VENV)/vllm-0.32 $(BIN)/python -m pytest $(patsubst %,tests/hooks/test_%.py,gallery healthy not_faults weights)
 
 # mypy cannot follow setuptools' package-dir, so a link gives the folders their installed names.
 lint: $(VENV)/.base

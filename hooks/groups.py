@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tap.ledger.tables import Policy
+from . import versions
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Group:
 
 
 def cache_groups(runner: Any) -> list[Group]:
-    return [_describe(runner, number, group) for number, group in enumerate(runner.kv_cache_config.kv_cache_groups)]
+    return [_describe(runner, number, group) for number, group in enumerate(versions.kv_cache_groups(runner))]
 
 
 def _describe(runner: Any, number: int, group: Any) -> Group:

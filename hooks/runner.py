@@ -8,7 +8,7 @@ from torch import Tensor
 from ..tap.record import LOST_STEP, Checkpoint, Uncovered
 from ..tap.recorder import LOST_AUDIT, Recorder
 from ..tap.rows import Batch
-from . import op
+from . import op, versions
 from .arrivals import Arrivals
 from .caches import Caches
 from .points import Points
@@ -58,7 +58,7 @@ class RunnerTap:
         watch(runner, "prepare_inputs", after=guarded(LOST_STEP, self._begin, in_step=False))
         watch(runner, "postprocess_sampled", before=guarded(LOST_STEP, self._sampled))
         if _sees_all_logits(runner):
-            watch(runner.model_state, "compute_sample_logits", after=guarded("the logits", self._logits))
+            versions.watch_logits(runner, guarded("the logits", self._logits))
             if hasattr(runner.sampler, "apply_sampling_params"):
                 watch(runner.sampler, "apply_sampling_params", after=guarded("the best logits", self._processed))
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +60,7 @@ class WorkerTap:
         # Imported late: on an unsupported vLLM these imports may fail, and that is a refusal like any other.
         from .model import find_points
         from .runner import RunnerTap, output_points
+        from .weights import watch_weights
 
         config, header = runner.vllm_config, self._header
         level = self._settings.level
@@ -82,6 +84,7 @@ class WorkerTap:
             last_look = recorder.guarded(LOST_AUDIT, lambda *args, **kwargs: recorder.close_rows(None), in_step=False)
             watch(self._worker, "sleep", before=last_look, after=caches.let_go)
         self._count_weight_updates(runner.model, recorder)
+        watch_weights(self._worker, recorder)
         self._header = header
         return recorder
 
@@ -130,8 +133,9 @@ class WorkerTap:
         """The server goes on untapped. The file makes the report give the reason, not an empty success."""
         _announce(f"rank {self._header.rank} is NOT RECORDING: {reason}")
         folder = Folder(self._settings.folder, replace(self._header, checkpoints=[]), self._settings.max_bytes)
-        folder.open_segment(1, [])
-        folder.write(Loss(reason, "every step", 1, sys.maxsize).encode())
+        with suppress(OSError):
+            folder.open_segment(1, [])
+            folder.write(Loss(reason, "every step", 1, sys.maxsize).encode())
         folder.close()
 
     def _unsupported(self, error: Exception) -> str:

@@ -49,6 +49,11 @@ class Recorder:
         return self._writer is not None
 
     @property
+    def step(self) -> int:
+        """The number of the step that is open, or else of the last one."""
+        return self._step
+
+    @property
     def in_step(self) -> bool:
         return self._open is not None
 
@@ -60,7 +65,8 @@ class Recorder:
     def arm(self, header: Header) -> Path:
         """Opens the tap and returns its first file."""
         folder = Folder(self._settings.folder, header, self._settings.max_bytes)
-        folder.open_segment(1, [])
+        if error := folder.start():
+            self._losses.add(0, "the first file", error)
         keeper = Keeper(self._losses, self.auditor.start_again)
         self._writer = Writer(folder, header, self._roster, keeper, self._losses, self._device)
         atexit.register(self.close)

@@ -143,6 +143,6 @@ class Writer:
     def _write_losses(self) -> None:
         for loss in self._losses.take():
             try:
-                self._folder.write(loss.encode())
+                self._folder.write_loss(loss)
             except OSError:
                 self._losses.keep(loss)

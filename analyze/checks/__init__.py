@@ -8,13 +8,30 @@ from .base import Check
 from .blind_spots import BlindSpots
 from .cache import Cache
 from .counters import Counters
+from .fed import Fed
+from .frozen import Frozen
 from .nonfinite import NonFinite
 from .pairs import Pairs
+from .positions import Positions
 from .ranks import Ranks
 from .sampler import Sampler
 from .tokens import Tokens
+from .weights import LiveWeights
 
-CHECKS: list[type[Check[Step]]] = [Pairs, Counters, Cache, NonFinite, Sampler, Ranks, BlindSpots, Tokens]
+CHECKS: list[type[Check[Step]]] = [
+    Pairs,
+    Counters,
+    Positions,
+    Fed,
+    Cache,
+    NonFinite,
+    Frozen,
+    Sampler,
+    Ranks,
+    LiveWeights,
+    BlindSpots,
+    Tokens,
+]
 
 
 def decode(fields: dict[str, Any], piece: Piece) -> Step:

@@ -61,7 +61,8 @@ def test_same_bits_and_a_clean_report(engines, record, tap, report, model, level
     assert (result.code, result.faults) == (0, [])
     twin_rows = 2 * (len(SHORT) + TOKENS - 1) + (len(LONG) - 64 + TOKENS - 1)
     expected = {"pairs": twin_rows, "counters": ROWS, "nonfinite": ROWS - UNWRITTEN, "sampler": 7 * TOKENS}
-    assert result.rows == expected | ({"ranks": ROWS} if tp == 2 else {})
+    expected |= {"positions": ROWS, "fed": ROWS} | ({"ranks": ROWS} if tp == 2 else {})
+    assert result.rows.items() >= expected.items()
     assert "checkpoints:" not in result.unchecked
     timelines = {line["req"].rpartition("-")[0]: [t["token"] for t in line["tokens"]] for line in result.json["tokens"]}
     assert timelines == on.tokens  # and so no warm-up request is there

@@ -182,5 +182,5 @@ def test_the_folder_is_private_and_a_bad_one_is_named(tap):
 
 def test_steps_without_any_fingerprint(tap, report):
     result = report(record(tap, req="nobody"))
-    assert (result.findings, result.rows) == ([], {"counters": 29, "sampler": 24})
+    assert (result.findings, result.rows) == ([], {"counters": 29, "positions": 29, "fed": 29, "sampler": 24})
     assert "left 29 rows without fingerprints" in result.unchecked
