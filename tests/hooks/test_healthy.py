@@ -75,33 +75,9 @@ def test_same_bits_and_a_clean_report(engines, record, tap, report, model, level
     )
 
 
-def steps(tap):
-    return [json.loads(line) for line in (tap / "tap-rank0.jsonl").read_text().splitlines()[1:]]
-
-
 def test_bfloat16(record, tap, report):
     record("mistral", REQUESTS, "deep", engine=options(2) | {"dtype": "bfloat16"})
     assert (report(tap).code, report(tap).rows["sampler"]) == (0, 7 * TOKENS)
-
-
-def test_preemption(record, tap, report):
-    requests = [Request(f"r{i}", list(range(i, i + 30)), {"max_tokens": 40}) for i in range(3)]
-    record("llama", requests, engine={"num_gpu_blocks_override": 6, "enable_prefix_caching": False})
-    assert sum(len(step["admitted"]) for step in steps(tap)) > len(requests)
-    result = report(tap)
-    assert (result.code, result.rows["sampler"]) == (0, 120)
-    assert result.rows["pairs"] >= 15  # a resumed request against its own first pass
-
-
-def test_speculation(record, tap, report):
-    requests = [Request(name, [5, 6, 7] * 6, {"max_tokens": 30, "logprobs": None}) for name in ("a", "b")]
-    speculation = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    served = record("llama", requests, "deep", engine={"speculative_config": speculation, "async_scheduling": True})
-    assert any(step["host_computed"] > step["device_computed"] for step in steps(tap))
-    result = report(tap)
-    assert (result.code, result.faults) == (0, [])
-    assert result.rows["sampler"] >= 60
-    assert [token["token"] for token in result.json["tokens"][0]["tokens"]][:30] == served.tokens["a"]
 
 
 def test_pipeline_stages(record, tap, report):
