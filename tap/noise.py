@@ -15,6 +15,17 @@ _FP8_EPSILON = 0.125
 _FLIPPED_ROUTE = 0.25
 
 
+def coarsest(*runs: tuple[str, object, str]) -> str:
+    """The dtype whose rounding counts, given each run's dtype, cache dtype and device."""
+    # GPU kernels multiply float32 as TF32, which has float16's mantissa.
+    dtypes = [
+        name
+        for dtype, cache, device in runs
+        for name in (dtype if dtype in _BOUNDS else "bfloat16", cache, None if device == "cpu" else "float16")
+    ]
+    return next(name for name in reversed(_BOUNDS) if name in dtypes)
+
+
 @dataclass(frozen=True)
 class Noise:
     """Bounds on `prints.distances`. Rounding starts small and grows, so the first difference is held tighter."""
@@ -26,9 +37,7 @@ class Noise:
 
     @classmethod
     def of(cls, header: Header, weight_updates: int = 0) -> Self:
-        # GPU kernels multiply float32 as TF32, which has float16's mantissa.
-        dtypes = header.dtype, header.engine.get("cache_dtype"), None if header.device == "cpu" else "float16"
-        dtype = next((name for name in reversed(_BOUNDS) if name in dtypes), "bfloat16")
+        dtype = coarsest((header.dtype, header.engine.get("cache_dtype"), header.device))
         noise = cls(*_BOUNDS[dtype])
         if header.level != "deep" and any(spot.layer is not None for spot in header.uncovered):
             # Rounding grows unseen in layers that have no checkpoint, so it is no longer small where it first shows.

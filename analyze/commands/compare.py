@@ -9,8 +9,6 @@ from ..conventions import Json, epilog, verdict_as_exit_code
 from ..errors import InputError
 from ..render.json_out import write_json
 
-DEFAULT_REL = 0.05
-
 
 def register(app: typer.Typer) -> None:
     app.command(epilog=epilog("tapreport compare decode.pt prefill.pt --pos 87"))(compare)
@@ -23,12 +21,13 @@ def compare(
     req: Annotated[
         list[str] | None, typer.Option(metavar="SUBSTR", help="The request, if ambiguous. Twice: one for each dump.")
     ] = None,
-    rel: Annotated[float | None, typer.Option(metavar="X", help="The relative error that counts.")] = None,
+    rel: Annotated[
+        float | None, typer.Option(metavar="X", help="The relative error that counts, in place of the noise floor.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compare one row of two dumps, checkpoint by checkpoint."""
-    rel = DEFAULT_REL if rel is None else rel
-    if not rel >= 0:
+    if rel is not None and not rel >= 0:
         raise InputError(f"--rel {rel} is not a number from 0 up")
     # Imported here, because they bring torch.
     from ..compare.judge import CAVEAT, compare_dumps

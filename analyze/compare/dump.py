@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...tap.prints import Floats
 from ...tap.record import Checkpoint
 from ...tap.shapes import build
 from ..errors import InputError, refuse_newer_format
@@ -22,6 +23,12 @@ class Dump:
     absent: dict[str, Any]  # by checkpoint, the rows that it was not taken for
     rank: int | None
     step: int | None
+    extra: dict[str, Any]  # empty for glm53
+
+    def matrix(self, name: str, rows: list[int]) -> Floats | None:
+        vectors = [self.vector(name, row) for row in rows]
+        found = [vector for vector in vectors if vector is not None]
+        return torch.stack(found).double().numpy() if found and len(found) == len(rows) else None
 
     def vector(self, name: str, row: int) -> Tensor | None:
         tensor = self.tensors.get(name)
@@ -66,4 +73,5 @@ def _check(path: Path, data: Any) -> Dump:
         dict(extra["absent"]) if ours else {},
         extra.get("rank") if ours else None,
         extra.get("step") if ours else None,
+        extra if ours else {},
     )

@@ -1,17 +1,19 @@
 """Compares a decode row with the same row from a prefill replay, checkpoint by checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...tap.record import LOCAL, Uncovered
 from ..findings import Coverage, Finding, Verdict
-from ..glm53.record import layer_of
 from ..phrases import agree_through, count, listed, percent
 from .dump import Dump, load_dump
 from .measure import Measure, measure
 from .pairing import pair_rows, same_prefix
+from .rounding import against_noise, precision_of
+from .rows import Rows
 
+DEFAULT_REL = 0.05  # for dumps that have no noise floor
 CAVEAT = "Prefill is a second opinion, not ground truth: either side can be wrong, and a fault in both does not show."
 
 
@@ -19,7 +21,7 @@ CAVEAT = "Prefill is a second opinion, not ground truth: either side can be wron
 class Comparison:
     verdict: Verdict
     findings: list[Finding]
-    rel: float
+    rel: float | None  # None: the noise floor
     rows: list[dict[str, Any]]
     checkpoints: list[Measure]
     not_compared: list[Uncovered]
@@ -32,8 +34,10 @@ class Comparison:
         return [ran, *(Coverage("checkpoints", False, reason=reason) for reason in skipped)]
 
 
-def compare_dumps(first: Path, second: Path, pos: int, reqs: list[str], rel: float) -> Comparison:
+def compare_dumps(first: Path, second: Path, pos: int, reqs: list[str], rel: float | None) -> Comparison:
     a, b = load_dump(first), load_dump(second)
+    precision = precision_of(a, b) if rel is None else None
+    rel = DEFAULT_REL if rel is None and precision is None else rel
     i, j = pair_rows(a, b, pos, reqs)
     rows = [a.rows[i], b.rows[j]]
     where = {"step": a.step, "rank": a.rank, "req": rows[0]["req"], "other_req": rows[1]["req"], "pos": pos}
@@ -43,13 +47,19 @@ def compare_dumps(first: Path, second: Path, pos: int, reqs: list[str], rel: flo
         )
         note = Finding("different_prefix", "note", "the rows are not the same computation", message, **where)
         return Comparison(Verdict.INCONCLUSIVE, [note], rel, rows, [], [])
-    measures, skipped = _measure_all(a, i, b, j, rel)
+    measures, skipped = _measure_all(a, i, b, j, rel or 0)
     if not measures:
         note = Finding("nothing_compared", "note", "nothing to compare", "The dumps share no checkpoint.", **where)
         return Comparison(Verdict.INCONCLUSIVE, [note], rel, rows, [], skipped)
-    if not any(each.above for each in measures):
+    chosen, certain = Rows(a, i, b, j), True
+    if precision:
+        measures, certain = against_noise(chosen, measures, pos, precision)
+    if (index := next((index for index, each in enumerate(measures) if each.above), None)) is None:
         return Comparison(Verdict.CLEAN, [], rel, rows, measures, skipped)
-    return Comparison(Verdict.FAULT, [_first_above(a, measures, rel, where)], rel, rows, measures, skipped)
+    finding = _mismatch(chosen, measures, index, rel, where)
+    if not certain:
+        return Comparison(Verdict.INCONCLUSIVE, [_undecided(finding)], rel, rows, measures, skipped)
+    return Comparison(Verdict.FAULT, [finding], rel, rows, measures, skipped)
 
 
 def _measure_all(a: Dump, i: int, b: Dump, j: int, rel: float) -> tuple[list[Measure], list[Uncovered]]:
@@ -73,28 +83,40 @@ def _different_parts(a: Dump, b: Dump, name: str) -> bool:
     return bool(x and y and (x.shard != y.shard or (x.layout == LOCAL and a.rank != b.rank)))
 
 
-def _first_above(a: Dump, measures: list[Measure], rel: float, where: dict[str, Any]) -> Finding:
-    index, bad = next((index, each) for index, each in enumerate(measures) if each.above)
-    last_good = measures[index - 1].checkpoint if index else None
+def _mismatch(rows: Rows, measures: list[Measure], index: int, rel: float | None, where: dict[str, Any]) -> Finding:
+    bad, last_good = measures[index], measures[index - 1].checkpoint if index else None
     if bad.integer:
         how = f"differ in {bad.differing} of {bad.elements} entries"
     elif bad.nonfinite:
         how = f"hold {count(bad.nonfinite, 'NaN or infinite value')}"
     else:
-        how = f"differ by {percent(min(bad.rel or 0, 1e4))}, above --rel {rel:g}"
-    message = (
-        f"The rows {agree_through(last_good)}{how}. "
-        f"{sum(each.above for each in measures)} of {count(len(measures), 'checkpoint')} are above the threshold."
-    )
-    declared = a.declared.get(bad.checkpoint)
+        bound = f", above --rel {rel:g}" if bad.noise is None else f" (rounding here is {percent(bad.noise)})"
+        how = f"differ by {percent(min(bad.rel or 0, 1e4))}{bound}"
+    pattern = rows.pattern(bad)
+    sentences = [
+        f"The rows {agree_through(last_good)}{how}.",
+        pattern and not bad.nonfinite and pattern.sentence,
+        f"{sum(each.above for each in measures)} of {count(len(measures), 'checkpoint')} are above the threshold.",
+    ]
+    evidence = {"rel": bad.rel, "max_abs": bad.max_abs, "cosine": bad.cosine, "noise": bad.noise}
     return Finding(
         "dump_mismatch",
         "fault",
         f"the dumps first differ at {bad.checkpoint}",
-        message,
-        layer=declared.layer if declared else layer_of(bad.checkpoint),
+        " ".join(each for each in sentences if each),
+        layer=rows.checkpoint(bad.checkpoint).layer,
         checkpoint=bad.checkpoint,
         last_good=last_good,
-        evidence={"rel": bad.rel, "max_abs": bad.max_abs, "cosine": bad.cosine},
+        evidence=evidence | {"pattern": pattern and {"name": pattern.name, **pattern.facts}},
         **where,
+    )
+
+
+def _undecided(finding: Finding) -> Finding:
+    return replace(
+        finding,
+        severity="note",
+        message=f"{finding.message} Rounding alone does that to a row now and then, and one row cannot settle it.",
+        next="judge many rows with `tapreport probe` or `tapreport diff`, or set a threshold with --rel",
+        missing_evidence=True,
     )

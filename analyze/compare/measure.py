@@ -19,6 +19,8 @@ class Measure:
     rel: float | None = None  # |A - B| / |B|
     cosine: float | None = None
     peak: float | None = None  # B's largest magnitude
+    norms: tuple[float, float] = (0, 0)
+    noise: float | None = None  # the floor, if that judged it
 
 
 def measure(name: str, a: Tensor, b: Tensor, threshold: float) -> Measure:
@@ -36,5 +38,15 @@ def measure(name: str, a: Tensor, b: Tensor, threshold: float) -> Measure:
     cosine = float(a @ b) / (norm_a * norm_b) if norm_a and norm_b else float(norm_a == norm_b)
     max_abs, peak = float((a - b).abs().max()), float(b.abs().max())
     return Measure(
-        name, nonfinite > 0 or rel > threshold, False, len(a), differing, nonfinite, max_abs, rel, cosine, peak
+        name,
+        nonfinite > 0 or rel > threshold,
+        False,
+        len(a),
+        differing,
+        nonfinite,
+        max_abs,
+        rel,
+        cosine,
+        peak,
+        (norm_a, norm_b),
     )

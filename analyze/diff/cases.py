@@ -1,0 +1,92 @@
+"""Gathers what `explain` needs to name a departure's pattern."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...tap.prints import SUMS, Floats
+from ...tap.record import Ints
+from ..explain import Case, Others, Pattern, Side, borrowed, explain
+from .cells import Cells
+from .comparison import Comparison
+from .departures import Departure
+from .floor import STORAGE_ERROR
+
+_MOST_ROWS = 16
+_MOST_OTHERS = 1 << 16  # from each run, the nearest in time
+
+
+def pattern_of(comparison: Comparison, departure: Departure) -> tuple[Pattern | None, bool]:
+    """The pattern, and whether dumps were there to look for it."""
+    if comparison.pairs.checkpoints[departure.place].discrete:
+        return None, True
+    sketched = _from_sketches(comparison, departure.place, departure.pairs[:_MOST_ROWS])
+    dumped = departure.pairs[comparison.distances.exact[departure.pairs, departure.place]][:_MOST_ROWS]
+    if not len(dumped) or sketched.bad.nonfinite[0] or sketched.good.nonfinite[0]:
+        return explain(sketched), False
+    pattern = explain(_from_dumps(comparison, departure.place, dumped))
+    # The sketches reach every row of both runs, and the dumps only some.
+    return (borrowed(sketched) or pattern if pattern is None or pattern.name == "rotated" else pattern), True
+
+
+def _from_sketches(comparison: Comparison, place: int, chosen: Ints) -> Case:
+    pairs = comparison.pairs
+    checkpoint = pairs.checkpoints[place]
+    good, bad = (_side(cells[:, 0]) for cells in pairs.cells(chosen, slice(place, place + 1)))
+    if checkpoint.shards > 1 and pairs.good.layout.checkpoints[pairs.good.layout.places[checkpoint.name]].shards > 1:
+        good, bad = (
+            replace(side, shards=_sketches(np.stack([recording.pieces(row, checkpoint.name) for row in rows[chosen]])))
+            for side, recording, rows in ((good, pairs.good, pairs.good_rows), (bad, pairs.bad, pairs.bad_rows))
+        )
+    noise = comparison.evidence.floor.noise[chosen, place] + np.float64(STORAGE_ERROR)
+    return Case(checkpoint, good, bad, noise, False, pairs.bad.header.sizes.tp, _others(comparison, place, chosen[0]))
+
+
+def _from_dumps(comparison: Comparison, place: int, chosen: Ints) -> Case:
+    pairs = comparison.pairs
+    checkpoint = pairs.checkpoints[place]
+    good, bad = (
+        Side.of(
+            np.concatenate([vectors.get(row, checkpoint.name) for row in rows[chosen, None]]),
+            checkpoint.masked,
+            checkpoint.shards,
+        )
+        for vectors, rows in zip(comparison.vectors, (pairs.good_rows, pairs.bad_rows), strict=True)
+    )
+    noise = comparison.evidence.floor.noise[chosen, place].astype(np.float64)
+    return Case(checkpoint, good, bad, noise, True, pairs.bad.header.sizes.tp)
+
+
+def _others(comparison: Comparison, place: int, pair: int) -> Others:
+    """The good run's rows, and those of the bad run that it lacks, such as a neighbour's in the batch."""
+    pairs, name = comparison.pairs, comparison.pairs.checkpoints[place].name
+    good, bad = pairs.good, pairs.bad
+    unpaired = np.flatnonzero(
+        ~np.isin(bad.rows["key"], good.rows["key"]) & (bad.rows["req"] != pairs.rows["req"][pair])
+    )
+    own = _nearest(np.arange(len(good.rows)), pairs.good_rows[pair])
+    foreign = _nearest(unpaired, pairs.bad_rows[pair])
+
+    def where(at: int) -> tuple[str, int]:
+        if at >= len(own):
+            return bad.req_of(foreign[at - len(own)]), int(bad.rows["pos"][foreign[at - len(own)]])
+        # By the bad run's name for the request, where it has one.
+        same = np.flatnonzero(bad.rows["key"] == good.rows["key"][own[at]])
+        same = same[np.argsort(bad.rows["req"][same] != pairs.rows["req"][pair], kind="stable")]
+        return bad.req_of(same[0]) if len(same) else good.req_of(own[at]), int(good.rows["pos"][own[at]])
+
+    cells = [side.cells[rows, side.layout.places[name]] for side, rows in ((good, own), (bad, foreign))]
+    return Others(_sketches(np.concatenate(cells)), where)
+
+
+def _nearest(rows: Ints, row: int) -> Ints:
+    return rows[np.argsort(np.abs(rows - row), kind="stable")[:_MOST_OTHERS]]
+
+
+def _sketches(cells: Cells) -> Floats:
+    return np.asarray(cells["sums"].astype(np.float64) / np.sqrt(SUMS))
+
+
+def _side(cells: Cells) -> Side:
+    norms, peaks = cells["norm"].astype(np.float64), cells["peak"].astype(np.float64)
+    return Side(_sketches(cells), norms, peaks, cells["nonfinite"].astype(np.int64))

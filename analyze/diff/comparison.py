@@ -1,0 +1,61 @@
+"""Everything that is measured of two recordings, before any of it is put into words."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from ...tap.record import Flags
+from .align import Alignment
+from .departures import Departure, Evidence
+from .floor import Floor, Precision
+from .layouts import other_layouts, same_code
+from .measure import Distances, Matrix
+from .vectors import Vectors, sharpen
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pairs: Alignment
+    precision: Precision
+    distances: Distances
+    evidence: Evidence
+    departures: list[Departure]
+    other_layouts: list[str]
+    vectors: tuple[Vectors, Vectors]  # the good run's and the bad run's
+
+    @classmethod
+    def of(cls, pairs: Alignment, gap: Matrix | None = None) -> Self:
+        """`gap` is a reference's, for the floor."""
+        headers, rows, checkpoints = (pairs.good.header, pairs.bad.header), pairs.rows, pairs.checkpoints
+        precision, distances = Precision.of(*headers), Distances.of(pairs)
+        vectors = Vectors(pairs.good), Vectors(pairs.bad)
+        sharpen(distances, pairs, *vectors)
+        floor = Floor.of(distances, checkpoints, rows["pos"], precision, gap)
+        layouts = {} if same_code(*headers) else other_layouts(floor, checkpoints)
+        if layouts:
+            distances.apart[:, [place for places in layouts.values() for place in places]] = np.nan
+            floor = Floor.of(distances, checkpoints, rows["pos"], precision, gap)
+        routed = precision.after_a_router(checkpoints)
+        evidence = Evidence(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
+        return cls(pairs, precision, distances, evidence, evidence.departures(), list(layouts), vectors)
+
+    @cached_property
+    def compared(self) -> Flags:
+        return ~np.isnan(self.distances.apart)
+
+    @cached_property
+    def spoilt(self) -> Flags:
+        """The pairs that a departure accounts for."""
+        none = np.zeros(len(self.pairs.rows), bool)
+        return np.asarray(np.any([none, *map(self.evidence.follows, self.departures)], 0))
+
+    def bounds(self, multiple: float) -> Matrix:
+        """That multiple of the floor, which is kept from rising with a fault. Ids have no bound."""
+        noise = self.evidence.floor.noise.copy()
+        for departure in self.departures:
+            rows, place = self.evidence.follows(departure), departure.place
+            noise[rows, place:] = np.minimum(noise[rows, place:], noise[rows, place, None])
+        noise[:, [checkpoint.discrete for checkpoint in self.pairs.checkpoints]] = np.inf
+        return noise * np.float32(multiple)

@@ -1,0 +1,116 @@
+"""Finds where rows leave the noise and stay out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...tap.record import Flags, Ints
+from .floor import Floor
+
+# How many times its floor a distance must be in a row alone, or in three quarters of so many neighbouring rows. One
+# healthy row can be far above its floor, and a run of them cannot.
+ALONE, ALONE_IF_ERRATIC = 15, 40
+TOGETHER = {2: 12, 4: 8, 8: 5, 32: 3.5}
+# The same for a norm that is off in one direction, which rounding's seldom is.
+BIASED = {4: 4, 8: 2.5, 32: 1.5}
+_FEWEST_AFTER_A_ROUTER = 8  # a few neighbours can all have a route flipped
+_STAYS_OUT = 3  # times that floor, at a lone row's later checkpoints
+_GROSS = 2  # times the multiple for a lone row: it need not stay out
+_ONSET = 0.6  # of those multiples, where rows that are out further on already stood
+_MOST_DEPARTURES = 8
+
+
+@dataclass(frozen=True)
+class Departure:
+    place: int  # the checkpoint
+    pairs: Ints  # the rows that are out there, the earliest position first
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Rows are in order of request and position."""
+
+    floor: Floor
+    reqs: Ints
+    positions: Ints
+    tokens: Ints
+    decode: Flags
+    after_a_router: Flags  # for each checkpoint
+
+    def departures(self) -> list[Departure]:
+        """Each independent of the others, the earliest position first."""
+        found: list[Departure] = []
+        pairs, start = np.arange(len(self.reqs)), 0
+        while len(found) < _MOST_DEPARTURES and len(pairs) and (departure := self._first(pairs, start)):
+            found.append(self._onset(departure))
+            pairs, start = pairs[~self.follows(departure)[pairs]], departure.place + 1
+        return sorted(found, key=lambda each: (self.positions[each.pairs[0]], each.place))
+
+    def out(self, place: int, pairs: Ints, strictness: float = 1.0) -> Ints:
+        """Those of `pairs` that are out at a checkpoint."""
+        pairs = pairs[~np.isnan(self.floor.error[pairs, place])]
+        noise = self.floor.noise[pairs, place] * strictness
+        times, growth = self.floor.error[pairs, place] / noise, self.floor.growth[pairs, place] / noise
+        alone = times / np.where(self.floor.erratic[pairs, place], ALONE_IF_ERRATIC, ALONE)
+        out = alone > _GROSS
+        for row in np.flatnonzero((alone > 1) & ~out):
+            out[row] = self._stays_out(pairs[row], place)
+        fewest = _FEWEST_AFTER_A_ROUTER if self.after_a_router[place] else 0
+        tests = [
+            (above, size)
+            for values, multiples in ((times, TOGETHER), (growth, BIASED), (-growth, BIASED))
+            for size, multiple in multiples.items()
+            if size >= fewest and (above := values > multiple).sum() >= size - size // 4
+        ]
+        # A fault can be in one phase only, whose rows need not be neighbours.
+        decode = self.decode[pairs]
+        for phase in (np.arange(len(pairs)), np.flatnonzero(decode), np.flatnonzero(~decode)) if tests else ():
+            voters = phase[_unrepeated(self.tokens[pairs[phase]])]
+            for above, size in tests:
+                out[voters] |= _in_runs(above[voters], size)
+        return np.asarray(pairs[out])
+
+    def _first(self, pairs: Ints, start: int) -> Departure | None:
+        for place in range(start, self.floor.error.shape[1]):
+            if len(out := self.out(place, pairs)):
+                return self._departure(place, out)
+        return None
+
+    def _onset(self, departure: Departure) -> Departure:
+        """A fault that is barely out may have entered a little before."""
+        for place in range(departure.place):
+            if 2 * len(out := self.out(place, np.sort(departure.pairs), _ONSET)) > len(departure.pairs):
+                return self._departure(place, out)
+        return departure
+
+    def _departure(self, place: int, pairs: Ints) -> Departure:
+        return Departure(place, pairs[np.argsort(self.positions[pairs], kind="stable")])
+
+    def _stays_out(self, pair: int, place: int) -> bool:
+        later = self.floor.error[pair, place + 1 :]
+        later = later[~np.isnan(later)]
+        return not len(later) or bool(np.median(later) > _STAYS_OUT * self.floor.noise[pair, place])
+
+    def follows(self, departure: Departure) -> Flags:
+        """The rows whose later checkpoints the departure accounts for."""
+        starts = np.full(self.reqs.max() + 1, np.iinfo(np.int64).max)
+        np.minimum.at(starts, self.reqs[departure.pairs], self.positions[departure.pairs])
+        if len(np.unique(self.reqs[departure.pairs])) > 1:  # it is no one request's, so it reaches the rest too
+            starts[:] = starts.min()
+        return np.asarray(self.positions >= starts[self.reqs])
+
+
+def _in_runs(above: Flags, size: int) -> Flags:
+    """Those that are among `size` neighbours of which three quarters are above."""
+    if len(above) < size:
+        return np.zeros(len(above), bool)
+    window = np.ones(size, np.int32)
+    dense = np.convolve(above, window, "valid") >= size - size // 4
+    return np.asarray(above & (np.convolve(dense, window) > 0))
+
+
+def _unrepeated(tokens: Ints) -> Flags:
+    """A token that repeats gives nearly the same row, with nearly the same rounding, and so is no more evidence."""
+    order = np.argsort(tokens, kind="stable")
+    repeats = (np.diff(tokens[order]) == 0) & (np.diff(order) < max(TOGETHER))
+    return ~np.isin(np.arange(len(tokens)), order[1:][repeats])

@@ -1,0 +1,115 @@
+"""The noise floor: how far rounding alone typically puts two runs apart, for each row and checkpoint.
+
+docs/noise.md has the calibration.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ...tap.noise import coarsest
+from ...tap.prints import UNITS_PER_NORM, Floats
+from ...tap.record import Checkpoint, Flags, Header, Ints
+from .measure import Distances, Matrix
+
+STORAGE_ERROR = 1 / UNITS_PER_NORM
+_MINIMUM = {"float32": 5e-5, "float16": 2**-10, "bfloat16": 2**-7}
+_QUANTISED = 2**-4
+_AFTER_A_ROUTER = 0.06
+_PER_POSITION = 1e-7  # RoPE's angles are float32 products, and two formulas for a frequency round differently
+_MOST_GROWTH = 16  # times the minimum. Without a limit, an error that grows slowly would raise its own floor forever.
+_MOST_HIDDEN_LAYERS = 3
+_MILD_KEY = 10  # attention's scores, and so their rounding, grow as the square of larger keys
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What two runs' rounding depends on."""
+
+    dtype: str  # the coarsest in either
+    moe: bool = False
+    quantized: bool = False
+
+    @classmethod
+    def of(cls, *headers: Header) -> Self:
+        dtype = coarsest(*((each.dtype, each.engine.get("cache_dtype"), each.device) for each in headers))
+        return cls(dtype, any(each.moe for each in headers), any(each.quantized for each in headers))
+
+    @property
+    def flips_routes(self) -> bool:
+        """Whether rounding is coarse enough to send a token to other experts."""
+        return self.moe and (self.dtype != "float32" or self.quantized)
+
+    @property
+    def rounding(self) -> float:
+        return _QUANTISED if self.quantized else _MINIMUM[self.dtype]
+
+    def minimum(self, checkpoints: Sequence[Checkpoint]) -> Floats:
+        least = self.rounding * (1 + _layers_crossed(checkpoints))
+        return np.where(self.after_a_router(checkpoints), least.clip(min=_AFTER_A_ROUTER), least)
+
+    def after_a_router(self, checkpoints: Sequence[Checkpoint]) -> Flags:
+        """The checkpoints that a flipped route can reach, from this row or from one that it attends to."""
+        names = [each.name for each in checkpoints]
+        routers = [at for at, name in enumerate(names) if ".moe." in name]
+        before = routers or [at for at, name in enumerate(names) if name.endswith(".mlp.in")]
+        reached = np.arange(len(names)) > before[0] if before else np.array([each.layer != 0 for each in checkpoints])
+        return np.asarray(reached & self.flips_routes, bool)
+
+
+@dataclass(frozen=True)
+class Floor:
+    error: Matrix  # the distance, less what storing the sketches can add. NaN for ids, which have no distance.
+    growth: Matrix  # no larger than the error
+    noise: Matrix
+    # Where rounding can hit one row hard: a few neurons make a massive activation, or a route flips.
+    erratic: Flags
+
+    @classmethod
+    def of(
+        cls,
+        distances: Distances,
+        checkpoints: Sequence[Checkpoint],
+        positions: Ints,
+        precision: Precision,
+        gap: Matrix | None = None,
+    ) -> Self:
+        """`gap` is between a reference in float32 and in the serving dtype.
+
+        Without one, the floor is the largest distance that the row had at an earlier checkpoint:
+        rounding grows by degrees, and a fault jumps.
+        """
+        error = (distances.apart - ~distances.exact * np.float32(STORAGE_ERROR)).clip(min=0)
+        error[:, [checkpoint.discrete for checkpoint in checkpoints]] = np.nan
+        least = np.add.outer(positions * _PER_POSITION, precision.minimum(checkpoints)).astype(np.float32)
+        upstream = np.zeros_like(error)
+        upstream[:, 1:] = np.fmax.accumulate(error[:, :-1], 1)
+        for place in np.flatnonzero([each.name.endswith(".kv") for each in checkpoints[:-1]]):
+            sharpened = precision.rounding * np.square(distances.peak[:, place].clip(max=1e6) / _MILD_KEY)
+            upstream[:, place + 1] = np.fmax(upstream[:, place + 1], sharpened)
+        noise = np.fmax(least, np.minimum(upstream, least * _MOST_GROWTH))
+        if gap is not None:
+            known = np.isfinite(gap) & ~np.isnan(error)
+            medians = np.array([np.median(own[ok]) if ok.any() else 0 for own, ok in zip(gap.T, known.T, strict=True)])
+            measured = np.maximum(np.maximum(np.where(known, gap, 0), medians.astype(np.float32)), least)
+            # The engine's routes flip on other rows than the reference's do.
+            unknown = ~known.any(0) | precision.after_a_router(checkpoints)
+            noise = np.where(unknown, np.maximum(measured, noise), measured)
+        return cls(
+            error, distances.growth.clip(-error, error), noise, distances.spiky | precision.after_a_router(checkpoints)
+        )
+
+
+def _layers_crossed(checkpoints: Sequence[Checkpoint]) -> Floats:
+    """How many layers round unseen before each checkpoint. None do where the blocks' edges are compared."""
+    crossed = np.zeros(len(checkpoints))
+    if any(each.name.endswith((".attn.in", ".mlp.in")) for each in checkpoints):
+        return crossed
+    last = 0
+    for at, checkpoint in enumerate(checkpoints):
+        crossed[at] = _MOST_HIDDEN_LAYERS if checkpoint.layer is None else checkpoint.layer - last
+        if checkpoint.name.endswith(".kv"):  # a recurrent state is seen on few rows
+            last = checkpoint.layer or 0
+    return crossed.clip(0, _MOST_HIDDEN_LAYERS)

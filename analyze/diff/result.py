@@ -1,0 +1,143 @@
+"""Judges one recording against another."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ..findings import Coverage, Finding, Verdict
+from ..phrases import count, listed, percent
+from ..tokenizer import Decode
+from .comparison import Comparison
+from .picks import Picks
+from .recording import Recording
+from .settings import Setting, differing_settings, quantisation
+from .wording import departure_finding, flip_notes, located
+
+
+@dataclass(frozen=True)
+class Diff:
+    comparison: Comparison
+    findings: list[Finding]  # faults first, the likeliest root cause at the head
+    checks: list[Coverage]
+    settings: list[Setting]
+    decode: Decode | None
+
+    @classmethod
+    def of(cls, comparison: Comparison, kind: str, decode: Decode | None, unpaired: str) -> Self:
+        """`kind` is that of a departure's finding, and `unpaired` says why a row may have no partner."""
+        good, bad = comparison.pairs.good, comparison.pairs.bad
+        picks = Picks(comparison, decode)
+        findings = [picks.with_parting(departure_finding(comparison, each, kind)) for each in comparison.departures]
+        findings = sorted(findings + picks.findings(), key=lambda finding: finding.pos or 0)
+        findings += [*flip_notes(comparison), *_both_nonfinite(comparison), *_own_notes(bad), *_own_notes(good)]
+        checks = [_compared(comparison), picks.coverage(), *_left_out(comparison, unpaired)]
+        result = cls(comparison, [], checks, differing_settings(good.header, bad.header), decode).with_findings(
+            findings
+        )
+        kinds = [quantisation(side.header) or "no quantisation" for side in (bad, good)]
+        if kinds[0] == kinds[1]:
+            return result
+        why = f"Quantising looks like a fault, and {bad.label} has {kinds[0]} where {good.label} has {kinds[1]}."
+        note = Finding("quantised", "note", "the two are not quantised alike", why, missing_evidence=True)
+        return result.with_findings([note, *(doubted(finding, why) for finding in result.findings)])
+
+    def with_findings(self, findings: list[Finding]) -> Self:
+        return replace(
+            self, findings=sorted(findings, key=lambda each: (each.severity != "fault", not each.missing_evidence))
+        )
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity == "fault" for finding in self.findings):
+            return Verdict.FAULT
+        complete = self.checks[0].ran and not any(finding.missing_evidence for finding in self.findings)
+        return Verdict.CLEAN if complete else Verdict.INCONCLUSIVE
+
+    @property
+    def cause(self) -> Finding | None:
+        """The finding that the verdict rests on."""
+        return next((each for each in self.findings if each.severity == "fault" or each.missing_evidence), None)
+
+    @property
+    def headline(self) -> str:
+        pairs = self.comparison.pairs
+        if cause := self.cause:
+            return cause.title if cause.severity == "fault" else f"no fault is certain, but {cause.title}"
+        if self.verdict is Verdict.CLEAN:
+            return f"{pairs.bad.label} matches {pairs.good.label} in {count(pairs.covered, 'row')}"
+        return f"nothing to compare: {self.checks[0].reason}"
+
+
+def doubted(finding: Finding, why: str) -> Finding:
+    """A fault that has an innocent explanation leaves the verdict open. Non-finite values have none."""
+    if finding.severity != "fault" or np.isinf(finding.evidence.get("distance", 0)) or finding.kind == "token_mismatch":
+        return finding
+    return replace(finding, severity="note", message=f"{finding.message} {why}", missing_evidence=True)
+
+
+def _compared(comparison: Comparison) -> Coverage:
+    pairs, compared, apart = comparison.pairs, comparison.compared, comparison.distances.apart
+    if not compared.any():
+        why = (
+            "the two share no checkpoint"
+            if len(pairs.rows)
+            else "no recorded row has the same tokens before it in both"
+        )
+        return Coverage("rows", False, reason=why)
+    detail = f"{count(pairs.covered, 'row')} at {count(int(compared.any(0).sum()), 'checkpoint')}: "
+    sizes = np.fmax.reduce(np.where(np.isnan(comparison.evidence.floor.error), np.nan, apart), 1)
+    if not (apart > 0).any():
+        detail += "all bit-identical"
+    else:
+        detail += (
+            f"the median row's widest difference is {percent(float(np.median(np.nan_to_num(sizes, posinf=np.inf))))}"
+        )
+    if exact := int(comparison.distances.exact.any(1).sum()):
+        detail += f"; {exact:,} measured exactly, from dumps"
+    return Coverage("rows", True, pairs.covered, detail=detail)
+
+
+def _left_out(comparison: Comparison, unpaired: str) -> list[Coverage]:
+    pairs, spots = comparison.pairs, []
+    good, bad = pairs.good, pairs.bad
+    if pairs.unpaired:
+        spots.append(("unpaired", f"{count(pairs.unpaired, 'row')} of {bad.label}: {unpaired}"))
+    seen = {pairs.checkpoints[place].name for place in np.flatnonzero(comparison.compared.any(0))}
+    for side in (bad, good) if seen else ():
+        names = [each.name for each in side.layout.checkpoints if each.name not in seen]
+        seen.update(names)
+        parts = Counter(name.partition(".")[2] or name for name in names)
+        if lone := [
+            f"{part} ({n})" if n > 1 else part for part, n in parts.items() if part not in comparison.other_layouts
+        ]:
+            spots.append(("checkpoints", f"{listed(lone, 12)}, for which only {side.label} has a whole row"))
+    if comparison.other_layouts:
+        why = "the two lay it out differently in every layer, and agree on what follows from it"
+        spots.append(("checkpoints", f"{listed(comparison.other_layouts)}: {why}"))
+    spots += [("dumps", why) for vectors in comparison.vectors for why in list(vectors.unreadable.values())[:1]]
+    spots += [
+        ("runs", f"{side.source.path} also holds {listed(run.id for run in side.other_runs)}")
+        for side in (bad, good)
+        if side.other_runs
+    ]
+    return [Coverage(name, False, reason=reason) for name, reason in dict.fromkeys(spots)]
+
+
+def _both_nonfinite(comparison: Comparison) -> list[Finding]:
+    """Rows that are broken alike agree, and that is no comfort."""
+    pairs = comparison.pairs
+    for place, checkpoint in enumerate(pairs.checkpoints):
+        broken = pairs.bad.cells["nonfinite"][pairs.bad_rows, pairs.bad.layout.places[checkpoint.name]] > 0
+        if len(rows := np.flatnonzero(broken & np.isfinite(comparison.distances.apart[:, place]) & ~comparison.spoilt)):
+            message = "Both hold NaN or infinite values there. Check the weights with `tapreport weights scan`."
+            where = located(comparison, int(rows[0]), checkpoint)
+            title = f"both are non-finite at {checkpoint.name}"
+            return [Finding("nonfinite_in_both", "note", title, message, missing_evidence=True, **where)]
+    return []
+
+
+def _own_notes(recording: Recording) -> list[Finding]:
+    """What is missing from its files."""
+    return [replace(note, title=f"{note.title} in {recording.label}") for note in recording.scratch.findings()]

@@ -1,0 +1,1 @@
+"""Experiments on a running, tapped server: `server` talks to it, and `experiment` judges what it recorded."""

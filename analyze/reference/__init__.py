@@ -1,0 +1,1 @@
+"""Checks a recording against transformers: `sequences` finds what to replay, and `judge` compares."""
