@@ -19,6 +19,7 @@ from .checks.order import Order
 from .completeness import Completeness, file_notes, missing_rank, recorder_error
 from .errors import HiddenHeader
 from .findings import INPUTS, Coverage, Finding, Verdict
+from .lines import parse_line
 from .phrases import steps_named
 from .runs import Run, Tap, open_tap
 from .scratch import Scratch, Timeline
@@ -146,10 +147,11 @@ def _check_run(
         return bool(readers)
 
     dialect: Any = checks if run.header else glm53
+    parse = parse_line if run.header or heat else glm53.skim_line  # the heat map draws every hash
     steps = query.steps
     with_primer = replace(steps, first=steps.first - 1) if steps.first else steps
     streams: dict[int, RankStream[Any]] = {
-        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank), on_aside, skim=True)
+        rank: RankStream(pieces, with_primer, dialect.decode, partial(on_loss, rank), on_aside, skim=True, parse=parse)
         for rank, pieces in sorted(run.pieces.items())
     }
     context = Context(run, streams, scratch, query.req, query.all_pairs, heat)

@@ -65,13 +65,14 @@ class RankStream(Generic[R]):
         on_loss: Callable[[Loss], None],
         on_aside: Callable[[Aside], bool] = lambda aside: True,
         skim: bool = False,
+        parse: Callable[[bytes], dict[str, Any] | None] = parse_line,
     ) -> None:
         """`on_aside` says whether it knew the record. One that it did not know counts as a skipped line.
 
         `skim` reads our own format much faster, and is for a `decode` that gives a plain `Step`.
         """
         self._pieces, self._steps, self._decode, self._skim = pieces, steps, decode, skim
-        self._on_loss, self._on_aside = on_loss, on_aside
+        self._on_loss, self._on_aside, self._parse = on_loss, on_aside, parse
         self._first = steps.first or 0
         self.skipped: dict[Path, Skipped] = {}
         self.goes_on = False  # whether it has steps after the range
@@ -134,7 +135,7 @@ class RankStream(Generic[R]):
         return record, offset + len(line) if record or line.endswith(b"\n") else offset
 
     def _interpret(self, piece: Piece, offset: int, line: bytes) -> R | Aside | None:
-        fields = parse_line(line)
+        fields = self._parse(line)
         if fields is None:
             like_record = line.startswith((b"{", b"\0")) or b'"step"' in line
             # An unfinished last line is still being written, or was when the server died.

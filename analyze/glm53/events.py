@@ -66,7 +66,12 @@ def _event(step: Glm53Step, kind: str, event: Any) -> Placed:
         checkpoint = next((name for name in step.cps if name.startswith(f"L{layer}.mla.cache_reread")), None)
         title = f"a cache row changed between steps in layer {named if layer is None else layer}"
         message = f"slot {fields.get('slot')} of {req} is not what was written there."
-    where: Fields = {"req": req and str(req), "pos": fields.get("pos"), "layer": layer, "checkpoint": checkpoint}
+    where: Fields = {
+        "req": None if req is None else str(req),
+        "pos": fields.get("pos"),
+        "layer": layer,
+        "checkpoint": checkpoint,
+    }
     return Finding(kind, severity, title, message, evidence=fields, **where), step.place_of(checkpoint)
 
 
@@ -95,5 +100,6 @@ def _pick(step: Glm53Step, pick: Fields) -> list[Placed]:
         found.append(Finding("nonfinite", "fault", "the logits are not finite", message, checkpoint="logits"))
     if sampled is not None and sampled != argmax:
         message = f"{req} got token {sampled}, and its argmax was {argmax}. That is a fault only if it was greedy."
-        found.append(Finding("sampler", "note", "a request did not get its argmax", message, evidence=pick))
+        evidence = {"sampled": sampled, "argmax": argmax, "gap": gap}
+        found.append(Finding("sampler", "note", "a request did not get its argmax", message, evidence=evidence))
     return [(replace(finding, req=req, pos=step.row_of(req).get("pos")), SAMPLING) for finding in found]

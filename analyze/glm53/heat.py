@@ -1,18 +1,23 @@
 """Draws a glm53 tap's twins and ranks on the heat map. It judges nothing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 import numpy as np
 
+from ...tap.record import Flags
 from ..charts import HeatMap
-from ..checks.base import Check
+from ..checks.base import Check, Context
 from ..findings import Coverage
 from ..stream import Moment
-from .ranks import is_replicated
-from .record import Fields, Glm53Step, layer_of, stem
+from .record import Fields, Glm53Step, is_replicated, layer_of, stem
 
 
 class Heat(Check[Glm53Step]):
+    def __init__(self, context: Context[Glm53Step]) -> None:
+        super().__init__(context)
+        self._places = lru_cache(64)(self._find_places)
+
     def see(self, moment: Moment[Glm53Step]) -> None:
         if (heat := self.context.heat) is None:
             return
@@ -20,7 +25,7 @@ class Heat(Check[Glm53Step]):
         for step in moment.records.values():
             for pair in step.pairs:
                 if (req in pair["a"] or req in pair["b"]) and pair.get("ncp", 1):
-                    _draw(heat, [pair.get("pos")], step.cps, _twins_differ_at(step, pair))
+                    self._draw(heat, [pair.get("pos")], step.cps, _twins_differ_at(step, pair))
         lead, *others = moment.records.values()
         if others := [other for other in others if len(other.rows) == len(lead.rows)]:
             self._draw_ranks(heat, lead, others)
@@ -29,40 +34,48 @@ class Heat(Check[Glm53Step]):
         return []
 
     def _draw_ranks(self, heat: HeatMap, lead: Glm53Step, others: list[Glm53Step]) -> None:
-        names = [n for n in filter(is_replicated, lead.cps) if all(_by_row(step, n) for step in (lead, *others))]
-        split = [name for name in names if any(other.cps[name] != lead.cps[name] for other in others)]
+        names = _by_row(lead, filter(is_replicated, lead.cps))
+        for other in others:
+            names = _by_row(other, names)
+        split = [name for other in others for name in names if other.cps[name] != lead.cps[name]]
         positions = {i: row.get("pos") for i, row in enumerate(lead.rows) if self.context.req in row["req"]}
-        _draw(heat, positions.values(), names, ())
+        self._draw(heat, positions.values(), names, ())
         for i, pos in positions.items() if split else ():
-            _draw(heat, [pos], names, [n for n in split if any(other.cps[n][i] != lead.cps[n][i] for other in others)])
+            differing = [name for name in split if any(other.cps[name][i] != lead.cps[name][i] for other in others)]
+            self._draw(heat, [pos], names, differing)
+
+    def _draw(
+        self, heat: HeatMap, positions: Iterable[int | None], compared: Iterable[str], differing: Collection[str]
+    ) -> None:
+        seen, split = (self._places(heat, tuple(names)) for names in (compared, differing))
+        flags: Flags = np.zeros(len(heat.checkpoints), bool)
+        flags[seen] = True
+        apart = np.where(flags, 0, np.nan)
+        apart[split] = 1
+        for pos in {pos for pos in positions if pos is not None}:
+            if differing:
+                heat.add(pos, apart, 0)
+            else:
+                heat.add_identical(pos, flags)
+
+    @staticmethod
+    def _find_places(heat: HeatMap, names: tuple[str, ...]) -> list[int]:
+        return [heat.place(name, layer_of(name)) for name in names]
 
 
-def _by_row(step: Glm53Step, name: str) -> bool:
-    return isinstance(hashes := step.cps.get(name), list) and len(hashes) == len(step.rows)
+def _by_row(step: Glm53Step, names: Iterable[str]) -> list[str]:
+    """Those that have a hash for each row."""
+    table, rows = step.cps, len(step.rows)
+    return [name for name in names if type(hashes := table.get(name)) is list and len(hashes) == rows]
 
 
-def _twins_differ_at(step: Glm53Step, pair: Fields) -> set[str]:
+def _twins_differ_at(step: Glm53Step, pair: Fields) -> list[str]:
     """The recorder lists only the first few, so the rest come from the hashes."""
     if not pair.get("first_diff"):
-        return set()
-    named = {pair["first_diff"], *(pair.get("diffs") or ())}
-    rows = [
-        i
-        for i, row in enumerate(step.rows)
-        if row["req"] in (pair["a"], pair["b"]) and row.get("pos") == pair.get("pos")
-    ]
+        return []
+    named, twins = [pair["first_diff"], *(pair.get("diffs") or ())], (pair["a"], pair["b"])
+    rows = [i for i, row in enumerate(step.rows) if row["req"] in twins and row.get("pos") == pair.get("pos")]
     if len(rows) != 2:
         return named
-    values = (name for name in step.cps if _by_row(step, name) and not stem(name).endswith(".kvidx"))
-    return named | {name for name in values if step.cps[name][rows[0]] != step.cps[name][rows[1]]}
-
-
-def _draw(
-    heat: HeatMap, positions: Collection[int | None], compared: Collection[str], differing: Collection[str]
-) -> None:
-    places = [[heat.place(name, layer_of(name)) for name in names] for names in (compared, differing)]
-    apart = np.full(len(heat.checkpoints), np.nan)
-    apart[places[0]], apart[places[1]] = 0, 1
-    for pos in set(positions):
-        if pos is not None:
-            heat.add(pos, apart, 0)
+    (a, b), table = rows, step.cps
+    return named + [n for n in _by_row(step, table) if table[n][a] != table[n][b] and not stem(n).endswith(".kvidx")]

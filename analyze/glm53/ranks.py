@@ -1,4 +1,4 @@
-"""Compares a glm53 tap's ranks. The format declares no sharding, so that is known here by name."""
+"""Compares a glm53 tap's ranks."""
 
 from functools import lru_cache
 from typing import Any
@@ -8,9 +8,8 @@ from ..findings import INPUTS, SAMPLING, Coverage, Finding
 from ..phrases import count, listed
 from ..stream import Moment
 from ..vote import Split, vote
-from .record import Glm53Step, layer_of, stem
+from .record import Glm53Step, is_replicated, layer_of, stem
 
-_BY_HEAD = ("kda.", "mla.q", "mla.out", "mla.kvidx", "mla.attn_out")
 _PLACEMENT = (".mla.slot", ".idx.slot", ".idx.tail_slot", ".kda.state_idx", ".mla.planned", ".mla.valid")
 _ROW_FIELDS = ("req", "pos", "tok", "seq_dev", "nc_dev")
 _BY_REQUEST = (
@@ -20,12 +19,6 @@ _BY_REQUEST = (
 )
 
 Steps = dict[int, Glm53Step]
-
-
-@lru_cache(1 << 14)
-def is_replicated(name: str) -> bool:
-    partial_sum = "moe_experts" in name and ".in" not in name.partition("moe_experts")[2]
-    return not partial_sum and not any(part in name for part in _BY_HEAD)
 
 
 @lru_cache(1 << 14)
@@ -40,11 +33,14 @@ class Ranks(Check[Glm53Step]):
         if len(steps) < 2 or not rows:
             return
         self.rows += rows
-        lead = next(iter(steps.values()))
-        self._compare_rows(steps, lead)
+        lead, *others = steps.values()
+        if any(step.rows != lead.rows for step in others):
+            self._compare_rows(steps, lead)
         self._compare_requests(steps, lead)
-        self._compare_named(steps, lead, "ints", [name for name in lead.ints if _is_placement(name)])
-        self._compare_named(steps, lead, "cps", [name for name in lead.cps if is_replicated(name)])
+        if any(step.ints != lead.ints for step in others):
+            self._compare_named(steps, lead, "ints", [name for name in lead.ints if _is_placement(name)])
+        if any(step.cps is not lead.cps for step in others):
+            self._compare_named(steps, lead, "cps", [name for name in lead.cps if is_replicated(name)])
 
     def coverage(self) -> list[Coverage]:
         ranks = len(self.context.streams)

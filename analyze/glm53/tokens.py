@@ -15,7 +15,7 @@ class Tokens(Check[Glm53Step]):
             (req, positions.get(req), token, gaps.get(req))
             for req, fed in step.fed.items()
             for token in (fed if isinstance(fed, list) else [fed])
-            if isinstance(token, int)
+            if type(token) is int and abs(token) < 1 << 63
         )
         self.context.scratch.add_picks(step.step, picks)
 

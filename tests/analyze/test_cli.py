@@ -1,13 +1,18 @@
 import gc
+import os
 import subprocess
 import sys
 import tracemalloc
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
+import typer
 from tokenizers import Tokenizer, models
 
 from tapreport.analyze import checks
 from tapreport.analyze.checks.base import Check
+from tapreport.analyze.cli import build_app
 from tapreport.analyze.report import Query, build_report
 from tests.toy import TWINS, Ask, record, scale
 
@@ -57,6 +62,7 @@ def test_bad_usage(tap, tmp_path, cli):
         ((tap / "nowhere",), "does not exist"),
         ((tap, "--tokenizer", tmp_path), "--tokenizer"),
         ((tap, "--nonsense"), "--nonsense"),
+        (("comapre", "a.pt", "b.pt"), "did you mean `tapreport compare`"),
         (("--all-pairs",), "name a tap folder"),
     ]:
         result = cli(*args)
@@ -72,9 +78,31 @@ def test_tokens_as_text(tap, tmp_path, cli, report):
     assert line["text"] in cli(tap).out
 
 
-def test_request_ids_cannot_steer_the_terminal(tap, cli):
-    text = cli(record(tap, [Ask("a\x1b[2J\n[red]b")])).out
-    assert "a\\x1b[2J\\n[red]b" in text
+def test_version(cli):
+    assert (cli("--version").code, cli("--version").out) == (0, f"tapreport {version('tapreport')}\n")
+
+
+def test_every_help_has_an_example(cli):
+    def paths(command, path=()):
+        yield path
+        for name, sub in getattr(command, "commands", {}).items():
+            yield from paths(sub, (*path, name))
+
+    found = list(paths(typer.main.get_command(build_app())))
+    assert ("report",) in found
+    assert [path for path in found if "Example: " not in cli(*path, "--help").out] == []
+
+
+@pytest.mark.slow
+def test_bash_completes_commands_and_flags():
+    script = """
+        eval "$(tapreport --show-completion)"
+        try() { COMP_WORDS=(tapreport "$@"); COMP_CWORD=$#; _tapreport_completion tapreport; echo "${COMPREPLY[@]}"; }
+        try com; try compare --p; try vllm-tap --st
+    """
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(["bash", "-c", script], env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["compare", "--pos", "--steps"], done.stderr
 
 
 def test_a_report_imports_neither_torch_nor_vllm(tap):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ...charts import HeatMap, Reading
 from ...findings import Finding
-from ...phrases import percent, shortened
+from ...phrases import percent
 from .grid import Cell, Grid, Lanes, Look, legend
-from .markup import Markup, tag
+from .markup import Markup, fitted, tag
 
 _MOST_LANES = 110
 # The top of each class, as a multiple of the noise.
@@ -44,6 +44,7 @@ class HeatSection:
             groups[checkpoint.name if checkpoint.layer is None else f"L{checkpoint.layer}"].append(place)
         self._lanes = Lanes(groups, _MOST_LANES)
         self._grid = Grid("heat", "position", self._lanes.labels, heat.columns.spans())
+        self._names = {checkpoint.name: fitted(checkpoint.name, 40) for checkpoint in heat.checkpoints}
         self._used: set[str] = set()
 
     def link(self, finding: Finding, first: bool) -> str | None:
@@ -72,7 +73,7 @@ class HeatSection:
             return "", ""
         css, size = _grade(reading)
         self._used.add(css)
-        return css, size if css == "same" else f"{shortened(reading.checkpoint, 32)}: {size}"
+        return css, size if css == "same" else f"{self._names[reading.checkpoint]}: {size}"
 
 
 def _grade(reading: Reading) -> Look:

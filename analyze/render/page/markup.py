@@ -6,7 +6,8 @@ from html import escape
 from ...phrases import shortened
 from ..terminal import printable
 
-_LONGEST_TEXT = 1200
+_LONGEST_TEXT = 2000  # bytes
+_WIDEST_CHARACTER = len("&quot;")
 
 
 class Markup(str):
@@ -32,5 +33,17 @@ def _join(content: Content) -> str:
     return "".join(map(_join, content or ()))
 
 
+def fitted(text: str, most: int) -> str:
+    """The text, cut so that it takes at most `most` bytes of the page."""
+    text = shortened(text, most)
+    while len(_escaped(text).encode()) > most:
+        text = shortened(text, len(text) * 2 // 3)
+    return text
+
+
 def _text(text: str) -> str:
-    return escape(printable(shortened(text, _LONGEST_TEXT)))
+    return _escaped(text if len(text) * _WIDEST_CHARACTER <= _LONGEST_TEXT else fitted(text, _LONGEST_TEXT))
+
+
+def _escaped(text: str) -> str:
+    return escape(printable(text))

@@ -8,7 +8,7 @@ from ...findings import Finding
 from ...phrases import count, shortened
 from ...scratch import Timeline, Token
 from .content import Page
-from .markup import Content, Markup, tag
+from .markup import Content, Markup, fitted, tag
 
 MOST_REQUESTS = 12
 _MOST_TOKENS = 160
@@ -60,7 +60,7 @@ def _prompt(page: Page, prompt: list[int] | None) -> Content:
 
 
 def _token(page: Page, token: Token, marked: bool) -> Markup:
-    text = shortened(page.decode([token.token]), 24) if page.decode else ""
+    text = fitted(page.decode([token.token]), 48) if page.decode else ""
     tooltip = f"step {token.step} · position {token.pos} · token {token.token}"
     bar = None
     if token.gap is not None and not math.isnan(token.gap):
