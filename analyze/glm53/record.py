@@ -18,7 +18,7 @@ _IDS = ("req", "a", "b")
 # The types of the entries that the checks rely on. Any but a request's id may be null or absent.
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys((*_IDS, "first_diff", "cp"), (str,)),
-    **dict.fromkeys(("pos", "ndiff", "ncp", "first_diff_nbytes_ne", "sampled", "argmax"), (int,)),
+    **dict.fromkeys(("pos", "nc_host", "nc_dev", "ndiff", "ncp", "first_diff_nbytes_ne", "sampled", "argmax"), (int,)),
     "gap": (int, float),
     "diffs": (list,),
 }
@@ -66,7 +66,7 @@ def decode(fields: Fields, piece: Piece) -> Glm53Step:
     return Glm53Step(
         step=step,
         time=get("t", float),
-        rows=_objects("rows", get("rows", list), "req", "pos"),
+        rows=_objects("rows", get("rows", list), "req", "pos", "nc_host", "nc_dev"),
         has_extra_tokens=get("n_tokens", int) > get("n_reqs", int),
         fed={req: _token(value) for req, value in get("fed", dict).items()},
         nc_after=get("nc_after", dict),
