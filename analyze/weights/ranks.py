@@ -3,13 +3,24 @@
 import atexit
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from ..errors import InputError
 
 T = TypeVar("T")
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 class Ranks:
@@ -20,7 +31,8 @@ class Ranks:
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
             from torch import distributed
 
-            distributed.init_process_group("gloo")
+            with _stdout_to_stderr():  # some versions of gloo greet on stdout, where the JSON goes
+                distributed.init_process_group("gloo")
             self.rank, self.size, self._group = distributed.get_rank(), distributed.get_world_size(), distributed
 
     def gather(self, work: Callable[[], T]) -> list[T]:

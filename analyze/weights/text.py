@@ -16,6 +16,7 @@ from .formats.window import Window
 LONGEST_LINE = 16 << 20
 LARGEST_JSON = 100 << 20
 LARGEST_UNZIPPED = 1 << 30
+MOST_EXPANSION = 500
 DEEPEST = 64
 _BLOCK = 1 << 20
 
@@ -81,10 +82,11 @@ def read_lines(file: File) -> Iterator[tuple[int, str]]:
 
 def _text(file: File, largest: int | None, largest_unzipped: int) -> Iterator[str]:
     if file.head(2) == b"\x1f\x8b":
-        size = 0
+        size, limit = 0, min(largest_unzipped, max(4 * _BLOCK, MOST_EXPANSION * file.size))
         for block in _unzipped(file):  # measured first, so that the refusal is quick
-            if (size := size + len(block)) > largest_unzipped:
-                raise InputError(f"{file.place.shown} unzips to more than {largest_unzipped >> 20} MB")
+            if (size := size + len(block)) > limit:
+                limits = f"{largest_unzipped >> 20} MB, or {MOST_EXPANSION} times its size"
+                raise InputError(f"{file.place.shown} unzips to more than the limit of {limits}")
         blocks = _unzipped(file)
     elif largest and file.size > largest:
         raise InputError(f"{file.place.shown} is larger than {largest >> 20} MB")

@@ -10,7 +10,7 @@ from .megatron import Translation, recognise
 from .renames import Renames
 from .sides import Side, text_model_name, unwrap, unwrap_hugging_face
 from .views import narrowed
-from .vocabulary import is_untied, real_rows, tied_stand_in
+from .vocabulary import is_untied, real_rows, tied_stand_in, ties_head
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,8 @@ class Pairing:
     only: dict[str, list[str]] = field(default_factory=lambda: {"A": [], "B": []})
     not_compared: list[NotCompared] = field(default_factory=list)
     tied: list[str] = field(default_factory=list)
+    # Tied on a guess, with the side that has each. If one differs from its stand-in, the guess was wrong.
+    perhaps_tied: dict[str, tuple[Side, Side]] = field(default_factory=dict)
     padded: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     findings: list[WeightFinding] = field(default_factory=list)
@@ -95,7 +97,6 @@ def pair_up(weights_a: Weights, weights_b: Weights, renames: Renames) -> Pairing
                 )
             else:
                 pairing.one_sided(name, side, other)
-    pairing.findings += _notes(pairing)
     return pairing
 
 
@@ -129,6 +130,8 @@ def _settle(pairing: Pairing, side: Side, other: Side, matched: set[str]) -> lis
             pairing.tied.append(name)
         elif not other.weights.damaged and (stand_in := tied_stand_in(name, tensor, other)):
             pairing.tied.append(name)
+            if ties_head(other) is None:
+                pairing.perhaps_tied[name] = side, other
             remark = f" {other.label} has no {name}, so its {stand_in} stands in, as in a tied model."
             pairing.add(*((name, stand_in) if side is pairing.a else (stand_in, name)), name, remark)
         else:
@@ -136,7 +139,8 @@ def _settle(pairing: Pairing, side: Side, other: Side, matched: set[str]) -> lis
     return left
 
 
-def _notes(pairing: Pairing) -> list[WeightFinding]:
+def allowances(pairing: Pairing) -> list[WeightFinding]:
+    """Notes on what was taken as equal without being the same in both files."""
     return [
         note(kind, f"{count(len(names), 'tensor')} {title}", f"{what}: {listed(names)}.")
         for kind, names, title, what in (

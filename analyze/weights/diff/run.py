@@ -9,7 +9,7 @@ from ..findings import DamageError, Outcome, WeightFinding, fault, note
 from ..inventory import Weights
 from ..work import Workers
 from .difference import Difference, comparable, difference_jobs
-from .pairing import Pair, Pairing, pair_up
+from .pairing import Pair, Pairing, allowances, pair_up
 from .patterns import Pattern, find_pattern, glance
 from .renames import Renames
 
@@ -34,12 +34,17 @@ def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Diff:
         if isinstance(result, DamageError):
             findings.append(result.finding(pair.name))
             continue
+        unequal = bool(result and result.count) or pair.a.shape != pair.b.shape
+        if unequal and pair.name in pairing.perhaps_tied:
+            pairing.tied.remove(pair.name)
+            pairing.one_sided(pair.name, *pairing.perhaps_tied.pop(pair.name))
+            continue
         compared.append(pair)
-        if (result and result.count) or (pair.a.dtype, pair.a.shape) != (pair.b.dtype, pair.b.shape):
+        if unequal or pair.a.dtype != pair.b.dtype:
             differences[pair] = result or Difference()
     patterns = _patterns(workers, [pair for pair in differences if pair.a.elements and pair.b.elements])
     findings += [_finding(pair, difference, patterns.get(pair)) for pair, difference in differences.items()]
-    findings += pairing.findings
+    findings += pairing.findings + allowances(pairing)
     if not compared and not any(finding.severity == "fault" or finding.missing_evidence for finding in findings):
         findings.append(note("no_tensors", "nothing to compare", "Neither side has weights.", missing_evidence=True))
     elements = sum(pair.a.elements for pair in compared if comparable(pair.a, pair.b))

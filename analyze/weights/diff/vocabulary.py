@@ -20,11 +20,16 @@ def tied_stand_in(name: str, tensor: Tensor, other: Side) -> str | None:
     return min(fitting, key=lambda key: other.tensors[key].words != tensor.words, default=None)
 
 
-def is_untied(name: str, side: Side) -> bool:
-    """Whether this side's own settings say that it needs a head of its own."""
+def ties_head(side: Side) -> bool | None:
+    """What this side's own settings say, if anything."""
+    if isinstance(untied := side.weights.megatron_args.get("untie_embeddings_and_output_weights"), bool):
+        return not untied
     tied = side.weights.config.get("tie_word_embeddings", side.weights.setting("tie_word_embeddings"))
-    untied = tied is False or side.weights.megatron_args.get("untie_embeddings_and_output_weights") is True
-    return untied and bool(_HEAD.fullmatch(name))
+    return tied if isinstance(tied, bool) else None
+
+
+def is_untied(name: str, side: Side) -> bool:
+    return ties_head(side) is False and bool(_HEAD.fullmatch(name))
 
 
 def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[Side, Side]) -> int | None:

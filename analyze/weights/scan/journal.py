@@ -70,7 +70,8 @@ class Journal:
             raise InputError(f"--csv {self._path} must be a regular file")
         header = ",".join(COLUMNS)
         with self._path.open(encoding="utf-8-sig", errors="replace") as file:
-            if not header.startswith(file.readline(4 * len(header)).rstrip("\n").replace('"', "")):
+            first = next(filter(str.strip, iter(lambda: file.readline(4 * len(header)), "")), "")
+            if not f"{header}\n".startswith(first.replace('"', "")):
                 raise InputError(f"{self._path} exists and is not the CSV of a scan: give --csv another path")
             lines = [line for line in file if line.strip()]
         if not lines or (self._source.is_file() and self._source.read_bytes() == self._stamp.encode()):

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from tapreport.analyze.weights import tensor
+from tapreport.analyze.weights.diff import difference
+from tests.analyze.weights import made
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def weights(cli):
+    def run(*args):
+        outcome = cli("weights", *args, "--json")
+        assert "Traceback" not in outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def diff(weights, tmp_path):
+    """Compares two state dicts."""
+    return lambda a, b, *args: weights("diff", made.pt(tmp_path / "a", a), made.pt(tmp_path / "b", b), *args)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Small tensors then take many tiles, as large ones do."""
+    monkeypatch.setattr(tensor, "TILE_BYTES", 128)
+    monkeypatch.setattr(difference, "TILE_BYTES", 256)
