@@ -1,5 +1,7 @@
 """`tapreport weights`."""
 
+import importlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +26,7 @@ Source = Annotated[
 
 
 def register(app: typer.Typer) -> None:
-    weights = typer.Typer(no_args_is_help=True)
+    weights = typer.Typer(no_args_is_help=True, callback=_load_numpy)
     for command, example in (
         (verify, "step_20 --scan-finite --require-file STABLE --metrics metrics.jsonl --expected-step 20"),
         (scan, "s3://bucket/model --csv scan.csv"),
@@ -35,6 +37,14 @@ def register(app: typer.Typer) -> None:
     app.add_typer(
         weights, name="weights", help=summary, epilog=epilog("tapreport weights verify my-model --scan-finite")
     )
+
+
+def _load_numpy() -> None:
+    """Nothing here multiplies matrices, and OpenBLAS's threads spin for a while after they start."""
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        importlib.import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]
 
 
 def verify(

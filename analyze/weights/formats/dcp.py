@@ -1,6 +1,5 @@
 """torch.distributed.checkpoint, Megatron's torch_dist included. `.metadata` says which file holds each chunk."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -21,8 +20,6 @@ from .shards import find_shard
 from .torch_save import is_extra_state, read_torch
 from .window import Window
 
-# A save without collectives leaves one for each rank.
-METADATA = re.compile(r"(__\d+)?\.metadata")
 NEWEST_VERSION = 1
 
 
@@ -42,11 +39,11 @@ class _Entry:
     chunks: list[tuple[Box, _Stored]]
 
 
-def read_dcp(weights: Weights, names: list[str]) -> None:
+def read_dcp(weights: Weights, metadata: list[str], has_common: bool) -> None:
     weights.format = "torch.distributed.checkpoint"
     entries: dict[str, _Entry | None] = {}
     stored: list[_Stored] = []
-    for name in [".metadata"] if ".metadata" in names else [*filter(METADATA.fullmatch, names)] or [".metadata"]:
+    for name in metadata:
         try:
             listed, places = _read_metadata(find_shard(weights, name))
         except DamageError as damage:
@@ -63,7 +60,7 @@ def read_dcp(weights: Weights, names: list[str]) -> None:
             weights.skipped += 1
         else:
             add_chunked(weights, _tensor(key, entry, files), weights.index or ".metadata")
-    weights.megatron_args = _megatron_args(weights) if "common.pt" in names else {}
+    weights.megatron_args = _megatron_args(weights) if has_common else {}
 
 
 def _read_metadata(file: File) -> tuple[list[tuple[str, _Entry | None]], list[_Stored]]:

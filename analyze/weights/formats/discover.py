@@ -10,10 +10,11 @@ from ..findings import note
 from ..inventory import Weights
 from ..text import read_lines, read_object
 from .archives import is_archive
-from .dcp import METADATA, read_dcp
 from .safetensors import is_safetensors
 from .shards import NUMBERED, SUFFIXES, read_index, read_shards, with_siblings
 
+# A distributed save without collectives leaves one for each rank.
+_METADATA = re.compile(r"(__\d+)?\.metadata")
 _INDEX = re.compile(r"(?P<single>.+)\.index(\.\w+)?\.json(\.gz)?")
 # In order of preference. Each may be numbered.
 _STANDARD = [
@@ -47,8 +48,8 @@ def open_weights(given: str) -> Weights:
 def _open_file(file: File) -> Weights:
     place = file.place
     weights = Weights(place.shown, place.parent)
-    if METADATA.fullmatch(place.name):
-        read_dcp(weights, place.parent.names() or [])
+    if _METADATA.fullmatch(place.name):
+        _read_distributed(weights, place.parent.names() or [])
     elif place.name.endswith(".distcp"):
         raise InputError(f"{place.shown} is one part of a distributed checkpoint: give its folder")
     elif _INDEX.fullmatch(place.name):
@@ -78,10 +79,10 @@ def _open_folder(place: Place, names: list[str]) -> Weights:
     candidates = [name for name in candidates if not _TRAINER_FILE.fullmatch(name)]
     indexes = sorted(filter(_INDEX.fullmatch, names), key=_preference)
     shards = _without_index(candidates)
-    if any(METADATA.fullmatch(name) or name.endswith(".distcp") for name in names) and (
+    if any(_METADATA.fullmatch(name) or name.endswith(".distcp") for name in names) and (
         not shards or any(name.endswith(".distcp") for name in names)
     ):
-        read_dcp(weights, names)
+        _read_distributed(weights, names)
     elif indexes and _preference(indexes[0]) <= min(map(_preference, shards), default=len(_STANDARD)):
         if (index := (place / indexes[0]).file()) is None:
             raise InputError(f"{(place / indexes[0]).shown} is not a file")
@@ -126,6 +127,13 @@ def _read_indexed(weights: Weights, file: File, beside: list[str]) -> None:
     indexed = sorted(set(index.values()))
     # A shard of the same series that the index forgets still belongs to the model.
     read_shards(weights, sorted({*indexed, *set(with_siblings(indexed)).intersection(beside)}), index)
+
+
+def _read_distributed(weights: Weights, names: list[str]) -> None:
+    from .dcp import read_dcp  # only when needed, as start-up is most of a short run
+
+    metadata = [".metadata"] if ".metadata" in names else list(filter(_METADATA.fullmatch, names))
+    read_dcp(weights, metadata or [".metadata"], "common.pt" in names)
 
 
 def _open_latest(place: Place) -> Weights:
