@@ -1,5 +1,8 @@
 """The `deep` checkpoints of a decoder layer, found by its structure and not by its model's name."""
 
+import ast
+import inspect
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import MoERunner
 
-from ..tap.record import LOCAL, REPLICATED, Checkpoint, Uncovered
+from ..tap.record import LOCAL, REPLICATED, Checkpoint
 from ..tap.recorder import Recorder
 from . import op
-from .points import Points
+from .points import Points, Site
 
 Pick = Callable[[Any], Tensor | None]
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe")
@@ -29,28 +32,23 @@ def layout_between_blocks(layers: list[nn.Module]) -> str:
 
 def embedding(first_layer: nn.Module) -> Points:
     """Taken where it enters the first layer, so that scaling and media are in it."""
-    return _tap(first_layer, Checkpoint("embed"), entering=True)
+    return tap_module(first_layer, Checkpoint("embed"), entering=True)
 
 
-def layer_points(layer: nn.Module, index: int, mixer: nn.Module | None, inner: Points, layout: str) -> Points:
-    """`mixer` is the child that holds the layer's cache, and `inner` its family's checkpoints."""
+def layer_points(site: Site, mixer: nn.Module | None, inner: Points, experts: Points, layout: str) -> Points:
+    """`mixer` is the child that holds the layer's cache. `inner` are its family's checkpoints."""
+    layer, at = site.module, partial(site.replicated, layout=layout)
 
-    def at(part: str) -> Checkpoint:
-        return Checkpoint(f"L{index}.{part}", index, layout)
+    def around(block: nn.Module, name: str, within: Points) -> Points:
+        entering = tap_module(block, at(f"{name}.in"), entering=True)
+        return Points.of(entering, within, tap_module(block, at(f"{name}.out")))
 
-    found = Points()
-    if mixer is not None:
-        found.extend(_tap(mixer, at("attn.in"), entering=True))
-    found.extend(inner)
-    if mixer is not None:
-        found.extend(_tap(mixer, at("attn.out")))
+    found = Points.of(inner if mixer is None else around(mixer, "attn", inner))
     if (mlp := _find_mlp(layer, mixer)) is None:
-        found.uncovered.append(Uncovered(at("mlp").name, f"no single MLP block was found in {type(layer).__name__}"))
+        found.extend(Points.of(experts, site.lacks("mlp", f"no single MLP block was found in {type(layer).__name__}")))
     else:
-        found.extend(_tap(mlp, at("mlp.in"), entering=True))
-        found.extend(_router(mlp, at("moe.router")))
-        found.extend(_tap(mlp, at("mlp.out")))
-    found.extend(_tap(layer, at("resid"), pick=_residual))
+        found.extend(around(mlp, "mlp", experts))
+    found.extend(tap_module(layer, at("resid"), pick=_first_activation if _adds_last(layer) else _residual))
     return found
 
 
@@ -64,14 +62,21 @@ def _find_mlp(layer: nn.Module, mixer: nn.Module | None) -> nn.Module | None:
     return named[0] if len(named) == 1 else None
 
 
-def _router(mlp: nn.Module, checkpoint: Checkpoint) -> Points:
-    runners = [module for module in mlp.modules() if isinstance(module, MoERunner)]
-    if not runners:
-        return Points()
-    for gate in (runners[0].gate, getattr(mlp, "gate", None), getattr(mlp, "router", None)):
-        if isinstance(gate, nn.Module):
-            return _tap(gate, checkpoint)
-    return Points(uncovered=[Uncovered(checkpoint.name, f"no router was found in {type(mlp).__name__}")])
+def _adds_last(layer: nn.Module) -> bool:
+    """Whether `forward` ends by adding the residual itself, as Granite's does, and returns a stale one beside it.
+
+    The tensors cannot tell, and a hook that kept notes between calls would be a side effect in a compiled graph.
+    """
+    try:
+        body = ast.parse(textwrap.dedent(inspect.getsource(type(layer).forward))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return False
+    match getattr(body, "body", ()):
+        case [*_, ast.Assign(targets=[ast.Name(id=stream)], value=ast.BinOp(op=ast.Add()) as total), ast.Return(pair)]:
+            terms = {node.id for node in ast.walk(total) if isinstance(node, ast.Name)}
+            returned = [getattr(element, "id", None) for element in getattr(pair, "elts", ())]
+            return len(returned) == 2 and returned[0] == stream and returned[1] in terms
+    return False
 
 
 def _first_activation(values: Any) -> Tensor | None:
@@ -87,7 +92,7 @@ def _residual(output: Any) -> Tensor | None:
     return _first_activation(output)
 
 
-def _tap(
+def tap_module(
     module: nn.Module, checkpoint: Checkpoint, *, entering: bool = False, pick: Pick = _first_activation
 ) -> Points:
     hooks = module._forward_pre_hooks if entering else module._forward_hooks

@@ -13,13 +13,15 @@ from ..tap.record import Uncovered
 from ..tap.recorder import Recorder
 from .groups import cache_groups
 from .points import CacheRow, Points, State
+from .side_caches import SideCaches
 
 
 class Caches:
     def __init__(self, runner: Any, recorder: Recorder, points: Points) -> None:
         self._runner, self._recorder, self._auditor = runner, recorder, recorder.auditor
         self._layers: list[CacheRow | State] = [*points.cache_rows, *points.states]
-        self._modules = [layer.module for layer in self._layers]
+        self._modules = [layer.module for layer in (*self._layers, *points.side_rows)]
+        self._side = SideCaches(recorder.capture, points.side_rows)
         self._bound: list[Any] | None = None
         self._slot_layers: dict[int, str] = {}  # for each group with slots, a layer that names them
         self._block_tables: tuple[Tensor, ...] = ()
@@ -43,10 +45,11 @@ class Caches:
         self._has_drafted_states = recurrent and self._runner.decode_query_len > 1
         tables = self._auditor.bind(caches, self._runner.vllm_config.kv_transfer_config is not None)
         self._bound = [module.kv_cache for module in self._modules]
-        return tables
+        return tables + self._side.bind(cache_groups(self._runner), names)
 
     def let_go(self, *args: Any, **kwargs: Any) -> None:
         self._auditor.let_go()
+        self._side.let_go()
         self._bound = None
 
     def enter(self, ended: list[str], has_tokens: bool) -> None:
@@ -81,6 +84,7 @@ class Caches:
         note = self._recorder.capture.note
         slots = {group: note(f"slots{group}", slots_by_layer[name]).long() for group, name in self._slot_layers.items()}
         self._auditor.after_forward(self._recorder.batch, self._block_tables, slots)
+        self._side.after_forward(self._runner.execute_model_state)
 
 
 def _fit(policy: Policy, view: Tensor) -> Policy:

@@ -1,6 +1,7 @@
 """Walks a loaded model and lists its checkpoints in execution order."""
 
-from collections.abc import Iterator
+import os
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,14 +9,15 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from ..tap.record import Uncovered
 from ..tap.settings import Level
-from . import blocks
-from .families import FAMILIES
+from . import blocks, custom
+from .families import FAMILIES, glm5next, moe, sparse
+from .placing import with_wishes
 from .points import Points, Site
 
 
 def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first_stage: bool) -> Points:
     """A draft model is not part of `model`, so its layers are left out."""
-    layers = _decoder_layers(model)
+    layers = [Site(layer, index, level, config, tp_rank) for index, layer in _decoder_layers(model).items()]
     if not layers:
         return Points(
             uncovered=[Uncovered("layers", f"no list of decoder layers was found in {type(model).__name__}", 0)]
@@ -24,35 +26,58 @@ def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first
     if deep and config.parallel_config.use_sequence_parallel_moe:
         found.uncovered.append(Uncovered("deep checkpoints", "with sequence-parallel MoE a rank sees only some tokens"))
         deep = False
-    families = {
-        index: _family_points([Site(module, index, level, config, tp_rank) for module in _cache_holders(layer)])
-        for index, layer in layers.items()
-    }
-    for points in _with_blocks(layers, families, first_stage) if deep else families.values():
-        found.extend(points)
-    return found
+    layout = blocks.layout_between_blocks([layer.module for layer in layers])
+    if deep and first_stage and not glm5next.covers(layers[0].module):
+        found.extend(blocks.embedding(layers[0].module))
+    for layer in layers:
+        found.extend(_with_edges(layer, layout) if deep else Points.of(_mixer_points(layer), moe.points(layer)))
+    found.extend(sparse.plans([site for layer in layers for site in _sites(layer)]))
+    found.extend(glm5next.specialized_points(model, level, has_edges=deep))
+    found.uncovered += _outside(model, layers)
+    return with_wishes(found, custom.settle(os.environ), layers, deep)
 
 
-def _with_blocks(layers: dict[int, nn.Module], families: dict[int, Points], first_stage: bool) -> Iterator[Points]:
-    if first_stage:
-        yield blocks.embedding(layers[min(layers)])
-    layout = blocks.layout_between_blocks(list(layers.values()))
-    for index, layer in layers.items():
-        mixer = next((child for child in layer.children() if _cache_holders(child)), None)
-        yield blocks.layer_points(layer, index, mixer, families[index], layout)
+def _with_edges(layer: Site, layout: str) -> Points:
+    inner, experts = _mixer_points(layer), moe.points(layer)
+    if glm5next.covers(layer.module):
+        return glm5next.layer_points(layer, inner, experts)
+    mixer = next((child for child in layer.module.children() if _cache_holders(child)), None)
+    return blocks.layer_points(layer, mixer, inner, experts, layout)
 
 
-def _family_points(sites: list[Site]) -> Points:
-    found, taken = Points(), []
-    for site in sites:
+def _mixer_points(layer: Site) -> Points:
+    found, taken, unknown = Points(), [], []
+    for site in _sites(layer):
         family = next((family for family in FAMILIES if family.covers(site.module)), None)
         if family is None or family in taken:  # a second one's checkpoints would have the first's names
-            why = f"the cache and op of a {type(site.module).__name__} layer are not read"
-            found.uncovered.append(Uncovered(f"L{site.layer}", why, site.layer))
+            unknown.append(site.module)
         else:
             taken.append(family)
             found.extend(family.points(site))
+    for module in unknown:
+        if module not in found.claimed:
+            found.uncovered.append(Uncovered(f"L{layer.layer}", _unknown(module), layer.layer))
     return found
+
+
+def _outside(model: nn.Module, layers: list[Site]) -> list[Uncovered]:
+    """Caches that belong to no decoder layer. An encoder's attention has none."""
+    inside = {site.module for layer in layers for site in _sites(layer)}
+    return [
+        Uncovered(name, _unknown(module))
+        for name, module in model.named_modules()
+        if isinstance(module, AttentionLayerBase)
+        and module not in inside
+        and not getattr(module, "attn_type", "").startswith("encoder")
+    ]
+
+
+def _unknown(module: nn.Module) -> str:
+    return f"the cache and op of a {type(module).__name__} layer are not read"
+
+
+def _sites(layer: Site) -> list[Site]:
+    return [replace(layer, module=module) for module in _cache_holders(layer.module)]
 
 
 def _cache_holders(module: nn.Module) -> list[nn.Module]:

@@ -7,20 +7,54 @@ from typing import Any
 from torch import Tensor
 
 from ..tap.capture import Capture
-from ..tap.record import Checkpoint, Uncovered
+from ..tap.record import LOCAL, REPLICATED, SHARDED, Checkpoint, Uncovered
 from ..tap.recorder import Recorder
 from ..tap.settings import Level
 
 
 @dataclass(frozen=True)
 class Site:
-    """A module that holds a cache: an attention layer, a recurrent mixer or the like."""
+    """A module of one decoder layer, such as an attention op, a recurrent mixer or the layer itself."""
 
     module: Any
     layer: int
     level: Level
     config: Any  # vLLM's
     tp_rank: int
+
+    @property
+    def may_be_traced(self) -> bool:
+        """Whether a hook may sit where a compiler would see it. Below `deep`, that could change the logits."""
+        return self.level == "deep" or not self.config.compilation_config.mode
+
+    def replicated(self, part: str, **declared: Any) -> Checkpoint:
+        return Checkpoint(f"L{self.layer}.{part}", self.layer, **declared)
+
+    def local(self, part: str) -> Checkpoint:
+        """For a row whose shards do not join, such as a rank's pieces of several projections, side by side."""
+        return self.replicated(part, layout=LOCAL if self._ranks > 1 else REPLICATED)
+
+    def by_head(self, part: str, total: int, local: int | None = None) -> Checkpoint:
+        """With more ranks than heads, neighbouring ranks hold the same head. `local` is how many this rank has."""
+        ranks = shards = self._ranks
+        if total == 1:
+            shards = 1
+        elif local is not None and local < total and ranks % (total // local) == 0:
+            shards = total // local
+        layout = SHARDED if shards > 1 else REPLICATED
+        return self.replicated(part, layout=layout, shard=self.tp_rank * shards // ranks, shards=shards, heads=total)
+
+    def lacks(self, part: str, why: str) -> "Points":
+        """Says that a part is not recorded, in a layer that has other checkpoints."""
+        return Points(uncovered=[Uncovered(f"L{self.layer}.{part}", why)])
+
+    def unread(self, part: str, why: str) -> "Points":
+        """The same for its cache, without which rounding may grow unseen through the whole layer."""
+        return Points(uncovered=[Uncovered(f"L{self.layer}.{part}", why, self.layer)])
+
+    @property
+    def _ranks(self) -> int:
+        return int(self.config.parallel_config.tensor_parallel_size)
 
 
 @dataclass(frozen=True)
@@ -30,6 +64,14 @@ class CacheRow:
     checkpoint: Checkpoint
     module: Any  # it has a `kv_cache`, and its cache group's slots number the rows
     view: Callable[[Any], Tensor]  # `kv_cache` to a view, not a copy: [blocks, page, outer, inner]
+
+
+@dataclass(frozen=True)
+class SideRow(CacheRow):
+    """A row in a cache with slots of its own, which its attention metadata has. The ledger keeps no books on it."""
+
+    # Those slots, one for each token, with -1 wherever the row does not hold what that token wrote.
+    written: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,11 +91,21 @@ class Points:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     installers: list[Callable[[Recorder], object]] = field(default_factory=list)
     cache_rows: list[CacheRow] = field(default_factory=list)
+    side_rows: list[SideRow] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     before_forward: list[Callable[[], object]] = field(default_factory=list)
     # These get vLLM's `execute_model_state`, and run in every step, also when a graph is replayed.
     after_forward: list[Callable[[Capture, Any], object]] = field(default_factory=list)
     uncovered: list[Uncovered] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # for the server's log and the header
+    claimed: list[Any] = field(default_factory=list)  # other modules with a cache that these points account for
+
+    @classmethod
+    def of(cls, *parts: "Points") -> "Points":
+        joined = cls()
+        for part in parts:
+            joined.extend(part)
+        return joined
 
     def extend(self, later: "Points") -> None:
         for name, items in vars(later).items():

@@ -3,13 +3,15 @@
 from typing import Any, Protocol
 
 from ..points import Points, Site
-from . import attention, mla, recurrent
+from . import attention, gdn, kda, mamba2, mla
 
 
 class Family(Protocol):
+    """A kind of module that holds a cache."""
+
     def covers(self, module: Any) -> bool: ...
 
     def points(self, site: Site) -> Points: ...
 
 
-FAMILIES: tuple[Family, ...] = (attention, mla, recurrent)
+FAMILIES: tuple[Family, ...] = (attention, mla, mamba2, gdn, kda)

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from ...tap.record import REPLICATED, SHARDED, Checkpoint, Uncovered
+from ...tap.record import Checkpoint
 from ...tap.recorder import Recorder
 from .. import op
 from ..points import CacheRow, Points, Site
@@ -23,7 +23,7 @@ _PLAIN_BACKENDS = {
     "FlexAttentionBackend",
     "TritonAttentionBackend",
 }
-_FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 
 def covers(module: Any) -> bool:
@@ -32,9 +32,9 @@ def covers(module: Any) -> bool:
 
 def points(site: Site) -> Points:
     layer, model = site.module, site.config.model_config
-    heads = partial(_by_head, site, layer.num_heads, model.model_arch_config.total_num_attention_heads)
-    kv_heads = partial(_by_head, site, layer.num_kv_heads, model.get_total_num_kv_heads())
-    found = _cache_row(layer, kv_heads("kv"))
+    heads = partial(site.by_head, total=model.model_arch_config.total_num_attention_heads, local=layer.num_heads)
+    kv_heads = partial(site.by_head, total=model.get_total_num_kv_heads(), local=layer.num_kv_heads)
+    found = _cache_row(site, kv_heads("kv"))
     if site.level != "light":
         q, k, v, mixed = heads("attn.q"), kv_heads("attn.k"), kv_heads("attn.v"), heads("attn.heads")
         found.checkpoints = [q, k, v, *found.checkpoints, mixed]
@@ -42,32 +42,28 @@ def points(site: Site) -> Points:
     return found
 
 
-def _by_head(site: Site, local: int, total: int, part: str) -> Checkpoint:
-    """With more ranks than heads, neighbouring ranks hold the same head."""
-    ranks = site.config.parallel_config.tensor_parallel_size
-    shards = total // local if local < total and ranks % (total // local) == 0 else ranks
-    if total == 1:
-        shards = 1
-    layout = SHARDED if shards > 1 else REPLICATED
-    return Checkpoint(f"L{site.layer}.{part}", site.layer, layout, site.tp_rank * shards // ranks, shards, heads=total)
-
-
-def _cache_row(layer: Any, checkpoint: Checkpoint) -> Points:
+def _cache_row(site: Site, checkpoint: Checkpoint) -> Points:
+    layer = site.module
     if layer.kv_sharing_target_layer_name is not None:  # it writes no row of its own
         return Points()
     if not _PLAIN_BACKENDS.intersection(base.__name__ for base in layer.attn_backend.__mro__):
-        why = f"the cache layout of {layer.attn_backend.get_name()} is unknown; VLLM_TAP=ops sees these layers"
-    elif layer.kv_cache_dtype not in PLAIN_CACHE_DTYPES + _FP8_DTYPES:
-        why = f"a {layer.kv_cache_dtype} cache cannot be read; VLLM_TAP=ops sees these layers"
+        why = f"the cache layout of {layer.attn_backend.get_name()} is unknown"
+    elif layer.kv_cache_dtype not in (*PLAIN_CACHE_DTYPES, *FP8_DTYPES):
+        why = f"a {layer.kv_cache_dtype} cache cannot be read"
     else:
         return Points([checkpoint], cache_rows=[CacheRow(checkpoint, layer, partial(_rows, layer))])
-    return Points(uncovered=[Uncovered(checkpoint.name, why, checkpoint.layer)])
+    return site.unread("kv", f"{why}; VLLM_TAP=ops sees these layers")
+
+
+def as_numbers(layer: Any, cache: Tensor) -> Tensor:
+    """An fp8 cache is stored as bytes."""
+    if layer.kv_cache_dtype not in FP8_DTYPES:
+        return cache
+    return cache.view(torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype())
 
 
 def _rows(layer: Any, cache: Tensor) -> Tensor:
-    if layer.kv_cache_dtype in _FP8_DTYPES:
-        cache = cache.view(torch.float8_e5m2 if layer.kv_cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype())
-    return cache.transpose(1, 2)  # from [blocks, heads, page, key and value]
+    return as_numbers(layer, cache).transpose(1, 2)  # from [blocks, heads, page, key and value]
 
 
 def _watch_op(layer: Any, inputs: tuple[str, str, str], result: str, recorder: Recorder) -> None:

@@ -1,13 +1,19 @@
-"""The family of multi-head latent attention."""
+"""The family of multi-head latent attention, dense or sparse."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import MLAAttention
 
-from ...tap.record import Checkpoint, Uncovered
+from ..arguments import Method
 from ..points import CacheRow, Points, Site
 from ..support import PLAIN_CACHE_DTYPES
+from . import indexer, sparse
+from .attention import FP8_DTYPES, as_numbers
+
+_SCALE_BYTES = 16  # in an fp8_ds_mla row: a float32 for each 128 of the latent's 512 values
 
 
 def covers(module: Any) -> bool:
@@ -15,11 +21,53 @@ def covers(module: Any) -> bool:
 
 
 def points(site: Site) -> Points:
-    layer, row = site.module, Checkpoint(f"L{site.layer}.kv", site.layer)
-    if layer.kv_cache_dtype not in PLAIN_CACHE_DTYPES:
-        return Points(uncovered=[Uncovered(row.name, f"a {layer.kv_cache_dtype} cache cannot be read", site.layer)])
-    return Points([row], cache_rows=[CacheRow(row, layer, _rows)])
+    layer = site.module
+    caches = Points.of(_cache_row(site), indexer.points(site))
+    if site.level == "light":
+        return caches
+    if type(layer).forward is not MLAAttention.forward:
+        return Points.of(caches, site.lacks("mla", f"{type(layer).__name__} runs its own kernels"))
+    heads = partial(site.by_head, total=layer.num_heads * site.config.parallel_config.tensor_parallel_size)
+    op = Method(layer, "forward_impl")  # inside the opaque op, for prefill and decode alike
+    return Points.of(
+        op.before(heads("mla.q"), "q"),
+        op.before(site.replicated("mla.latent"), "k_c_normed"),
+        op.before(site.replicated("mla.rope"), "k_pe") if layer.qk_rope_head_dim else Points(),
+        caches,
+        sparse.choices(site, op),
+        op.after(heads("mla.out"), "output"),
+    )
 
 
-def _rows(cache: Tensor) -> Tensor:
-    return cache.unsqueeze(2)  # [blocks, page, latent and rope]
+def _cache_row(site: Site) -> Points:
+    layer, dtype = site.module, site.module.kv_cache_dtype
+    if getattr(layer, "kv_sharing_target_layer_name", None) is not None:  # it writes no row of its own
+        return Points()
+    if getattr(layer, "hisparse_cache", None) is not None:
+        return site.unread("kv", "HiSparse keeps rows outside the cache; VLLM_TAP=ops sees these layers")
+    if dtype in (*PLAIN_CACHE_DTYPES, *FP8_DTYPES):
+        views = {"kv": partial(_rows, layer)}
+    elif dtype == "fp8_ds_mla" and layer.kv_lora_rank == 512:
+        views = _packed_parts(layer.kv_lora_rank, layer.qk_rope_head_dim)
+    else:
+        return site.unread("kv", f"a {dtype} cache cannot be read; VLLM_TAP=ops sees these layers")
+    rows = [CacheRow(site.replicated(part), layer, view) for part, view in views.items()]
+    return Points([row.checkpoint for row in rows], cache_rows=rows)
+
+
+def _rows(layer: Any, cache: Tensor) -> Tensor:
+    return as_numbers(layer, cache).unsqueeze(2)  # [blocks, page, latent and rope]
+
+
+def _packed_parts(latent: int, rope: int) -> dict[str, partial[Tensor]]:
+    """Each as the numbers that it holds: as mere bytes, a rounding would look like a gross change."""
+    parts = {
+        "kv": partial(_part, 0, latent, torch.float8_e4m3fn),
+        "kv.rope": partial(_part, latent + _SCALE_BYTES, 2 * rope, torch.bfloat16),
+        "kv.scale": partial(_part, latent, _SCALE_BYTES, torch.float32),
+    }
+    return {name: view for name, view in parts.items() if rope or name != "kv.rope"}
+
+
+def _part(start: int, size: int, dtype: torch.dtype, cache: Tensor) -> Tensor:
+    return cache.view(torch.uint8)[..., start : start + size].view(dtype).unsqueeze(2)

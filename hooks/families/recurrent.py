@@ -1,25 +1,18 @@
-"""The states of recurrent mixers: a window of inputs for the convolution, and the recurrence's own."""
+"""What the recurrent families share: a window of inputs for the convolution, and the recurrence's own state."""
 
 from functools import partial
-from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from ...tap.record import LOCAL, REPLICATED, SHARDED, Checkpoint
 from ..points import Points, Site, State
 
 
-def covers(module: Any) -> bool:
-    return isinstance(module, MambaBase) and len(tuple(module.get_state_shape())) == 2
-
-
-def points(site: Site) -> Points:
-    ranks = site.config.parallel_config.tensor_parallel_size
-    # A rank's convolution holds its pieces of several projections, side by side, so shards do not join.
-    conv = Checkpoint(f"L{site.layer}.conv", site.layer, LOCAL if ranks > 1 else REPLICATED)
-    state = Checkpoint(f"L{site.layer}.state", site.layer, SHARDED if ranks > 1 else REPLICATED, site.tp_rank, ranks)
+def states(site: Site, heads: int) -> Points:
+    cache = site.config.cache_config
+    if cache.use_replayssm or cache.use_kda_recoverssm or len(tuple(site.module.get_state_shape())) != 2:
+        return site.unread("state", "a state that is replayed from its inputs is not written in every step")
+    conv, state = site.local("conv"), site.by_head("state", heads)
     windows = partial(_windows, site.config.num_speculative_tokens)
     return Points([conv, state], states=[State(conv, site.module, windows), State(state, site.module, _state)])
 
