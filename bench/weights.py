@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TARGET_RATIO, TARGET_MB = 10, 300
+# pip compiles what it installs, as it did the baselines' libraries. In a checkout, the first run has to.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 # In a process of its own, as a child's peak memory starts from its parent's. A quarter of the bytes are one tensor.
 MAKE = """
@@ -69,7 +71,7 @@ class Cost:
 
 def measure(*args: str) -> Cost:
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *args], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([sys.executable, *args], stdout=subprocess.DEVNULL, env=ENVIRONMENT) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"this failed: python {' '.join(args)}")
@@ -79,6 +81,7 @@ def measure(*args: str) -> Cost:
 def race(command: list[str], script: str, paths: list[str], runs: int) -> list[Cost]:
     """Ours and the baseline's median time and highest peak, from runs that alternate."""
     ours, theirs = ["-m", "tapreport.analyze", "weights", *command, *paths], ["-c", script, *paths]
+    measure(*ours)
     rounds = [(measure(*ours), measure(*theirs)) for _ in range(runs)]
     return [
         Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))

@@ -41,7 +41,10 @@ def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[Side, Side]) -> int 
     (fewer, short), (more, long) = sorted(zip((a.words[0], b.words[0]), sides, strict=True), key=lambda pair: pair[0])
     stated = [size for side in sides if (size := _vocabulary(side))]
     if any(side.is_megatron for side in sides) and stated:
-        return max(stated) if max(stated) <= fewer and max(stated) < more else None
+        if max(stated) <= fewer:
+            return max(stated) if max(stated) < more else None
+        if long.is_megatron or not _vocabulary(short):
+            return None
     if fewer == more or not fewer or (_vocabulary(short) or 0) > fewer:
         return None
     # A config that counts the extra rows may mean new tokens, unless they only round the size up.

@@ -1,4 +1,5 @@
 import argparse
+import json
 import os
 import pickle
 import random
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from tapreport.analyze.weights.dtypes import BY_NAME
@@ -186,6 +188,22 @@ def test_distributed_checkpoints_in_safetensors(tmp_path):
         dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path / "hf"), save_distributed=True))
     for path in (made.distributed(tmp_path / "dcp", tensors, **whole), tmp_path / "hf"):
         assert read_back(path) == {name: raw(tensor) for name, tensor in tensors.items()}
+
+
+def test_chunks_in_several_safetensors_files_are_joined(tmp_path):
+    w = randn(4, 6)
+    for rank, (start, stop) in enumerate([(0, 2), (2, 6)]):
+        metadata = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [0, start]}})}
+        name = f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file({"w": w[:, start:stop].contiguous()}, tmp_path / name, metadata)
+    assert read_back(tmp_path) == {"w": raw(w)}
+
+
+def test_a_save_without_collectives(tmp_path):
+    w = randn(4, 6)
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({"w": w}, checkpoint_id=tmp_path, use_collectives=False)
+    assert (tmp_path / "__0.metadata").exists() and read_back(tmp_path) == {"w": raw(w)}
 
 
 def test_paths_that_are_not_weights_are_refused(weights, tmp_path):

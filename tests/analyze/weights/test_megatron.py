@@ -174,6 +174,14 @@ def test_what_cannot_be_mapped_is_listed_and_not_clean(weights, models, tmp_path
     assert [weights("diff", *paths, "--map", rule).code for paths in ((megatron, theirs), (theirs, megatron))] == [0, 0]
 
 
+@pytest.mark.parametrize(("rows", "code"), [(128, 0), (VOCABULARY - 1, 1)])
+def test_an_export_may_pad_more_but_not_drop_a_token(weights, tmp_path, rows, code):
+    w = made.randn(128, 18)
+    megatron = save(tmp_path / "m", {"embedding.word_embeddings.weight": w[:64]})
+    theirs = made.export(tmp_path / "hf", {"model.embed_tokens.weight": w[:rows]}, {"vocab_size": rows})
+    assert weights("diff", megatron, theirs).code == code
+
+
 def test_query_groups_are_never_guessed(weights, models, tmp_path):
     _, hf = models["llama"]
     outcome = weights(
