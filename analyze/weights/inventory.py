@@ -25,11 +25,9 @@ class Weights:
 
     def add(self, tensor: Tensor) -> None:
         """A second tensor of one name gets a number, so that it is still read."""
-        unique, number = tensor, 1
-        while unique.name in self.tensors:
-            number = max(number + 1, len(self.tensors) if number > 8 else 0)
-            unique = replace(tensor, path=(*tensor.path[:-1], f"{tensor.path[-1]}#{number}"))
-        self.tensors[unique.name] = unique
+        while tensor.name in self.tensors:
+            tensor = replace(tensor, path=(*tensor.path[:-1], f"{tensor.path[-1]}#{len(self.tensors)}"))
+        self.tensors[tensor.name] = tensor
 
     @property
     def damaged(self) -> bool:

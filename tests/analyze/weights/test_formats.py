@@ -127,6 +127,11 @@ def test_nested_files_name_tensors_by_path_and_count_the_rest(protocol, tmp_path
     assert found.skipped == 5
 
 
+def test_keys_that_join_to_one_name_are_both_read(weights, tmp_path):
+    path = made.pt(tmp_path / "w", {"a.b": randn(2), "a": {"b": torch.tensor([torch.nan])}})
+    assert [finding["tensor"] for finding in weights("scan", path).faults] == ["a.b#1"]
+
+
 def test_no_pickle_runs_code(weights, tmp_path):
     class Payload:
         def __reduce__(self):
