@@ -1,28 +1,31 @@
-"""`make noise`: how far apart healthy twins get on a pretrained model. `tap/noise.py` takes its bounds from this.
+"""`make noise`: how far apart healthy runs of a pretrained model get, and how small a fault still shows.
 
 Ten answers are decoded in one batch, then replayed as prefills: in chunks, through vLLM's native model code
-(which rounds differently in every layer, as another GPU kernel would), and in float32.
+(which rounds differently in every layer, as another GPU kernel would), on three ranks, and in float32.
+`tap/noise.py` and `analyze/diff/` take their bounds from this.
 """
 
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from transformers import AutoTokenizer
 
 from fixtures.engines import Engines, Request
-from tapreport.analyze.checks import decode
-from tapreport.analyze.runs import open_tap
-from tapreport.analyze.stream import RankStream
+from fixtures.flaws import Flaw
+from tapreport.analyze.diff.align import Alignment
+from tapreport.analyze.diff.comparison import Comparison
+from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.reference.run import Options, check_against_reference
+from tapreport.hooks.reference.replay import Recipe, load, replay
+from tapreport.hooks.reference.spans import Choice
 from tapreport.tap.noise import Noise
-from tapreport.tap.prints import distances
-from tapreport.tap.record import Step
-from tapreport.tap.steps import StepRange
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
+FLAWED_LAYERS = range(1, 30, 4)
+SCALES = {"float32": (1.001, 1.01), "float16": (1.01, 1.03), "bfloat16": (1.05, 1.1, 1.25)}
 QUESTIONS = (
     "Explain why the sky is blue.",
     "Write a Python function that merges two sorted lists.",
@@ -43,15 +46,9 @@ def _prompts() -> list[list[int]]:
     return [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
 
 
-def _steps(folder: Path) -> Iterator[Step]:
-    def refuse(loss: object) -> None:
-        raise RuntimeError(f"the recorder lost something: {loss}")
+def _record(engines: Engines, folder: Path, dtype: str) -> list[int]:
+    """Returns the first prompt with its answer."""
 
-    for step, _ in RankStream(open_tap(folder).runs[-1].pieces[0], StepRange(), decode, refuse):
-        yield step
-
-
-def _record(engines: Engines, folder: Path, dtype: str) -> None:
     def run(name: str, requests: list[Request], **engine: object) -> dict[str, list[int]]:
         env = {"VLLM_TAP": "deep", "VLLM_TAP_DIR": str(folder / name), "VLLM_TAP_ROWS": "all"}
         return engines.run(MODEL, requests, engine={"dtype": dtype} | engine, env=env).tokens
@@ -61,35 +58,65 @@ def _record(engines: Engines, folder: Path, dtype: str) -> None:
     replays = [Request(str(i), p + output[str(i)], {"max_tokens": 1}) for i, p in enumerate(prompts)]
     run("prefill", replays, max_num_batched_tokens=48)
     run("native prefill", replays, hf_overrides={"architectures": ["MistralForCausalLM"]})
+    run("TP 3 prefill", replays, tensor_parallel_size=3)
     if dtype != "float32":
         run("float32 prefill", replays, dtype="float32")
+    return replays[0].prompt
 
 
-def _summarise(base: Path, other: Path) -> str:
-    firsts = {key: (step.prints, row) for step in _steps(base) for row, key in enumerate(step.keys.tolist())}
-    header = open_tap(base).runs[-1].header
-    assert header is not None
-    rows = [
-        np.nan_to_num(distances(*firsts[key], step.prints, row))
-        for step in _steps(other)
-        for row, key in enumerate(step.keys.tolist())
-        if key in firsts
-    ]
+def _nearest_alarm(comparison: Comparison) -> float:
+    """The largest fraction of its threshold that any row, or run of rows, reaches."""
+    pairs, places = np.arange(len(comparison.pairs.rows)), range(len(comparison.pairs.checkpoints))
+    low, high = 0.0, 2.0
+    for _ in range(8):
+        middle = (low + high) / 2
+        alarm = any(len(comparison.evidence.out(place, pairs, middle)) for place in places)
+        low, high = (middle, high) if alarm else (low, middle)
+    return high
+
+
+def _summarise(comparison: Comparison) -> str:
+    pairs, rows = comparison.pairs, np.nan_to_num(comparison.distances.apart).astype(float)
     onset = max((apart[apart > 0][0] for apart in rows if apart.any()), default=0)
-    figures = (f"{x * 100:.2g}%" for x in (onset, *np.quantile([apart.max() for apart in rows], [0.5, 0.99, 1])))
-    alarms = sum(Noise.of(header).culprit(apart, lockstep=False) is not None for apart in rows)
-    return f"| {header.dtype} | {other.name} | {len(rows)} | {' | '.join(figures)} | {alarms} |"
+    figures = (f"{x * 100:.3g}%" for x in (onset, *np.quantile(rows.max(1), [0.5, 0.99, 1])))
+    alarms = sum(Noise.of(pairs.bad.header).culprit(apart, lockstep=False) is not None for apart in rows)
+    cells = [pairs.bad.header.dtype, pairs.good.label, len(rows), *figures, alarms, f"{_nearest_alarm(comparison):.2f}"]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def _sensitivity(decode: Recording, tokens: list[int], folder: Path) -> str:
+    """Scales one block's output in transformers, and diffs that against vLLM's decode."""
+    model, every, found = load(Recipe(MODEL), decode.header.dtype), np.arange(len(tokens) - 1), []
+    blocks = [(layer, *block) for layer in FLAWED_LAYERS for block in (("self_attn", "attn"), ("mlp", "mlp"))]
+    for scale in SCALES[decode.header.dtype]:
+        named = []
+        for layer, module, part in blocks:
+            tap = folder / f"{scale}-{layer}-{part}"
+            with Flaw("scale", f"layers.{layer}.{module}", scale).spoil(model):
+                replay(model, [(tokens, Choice(every, every[:0], every[:0]))], tap, "deep", lambda done: None)
+            comparison = Comparison.of(Alignment.of(decode, Recording(Source(tap), "flawed")))
+            first = [comparison.pairs.checkpoints[each.place].name for each in comparison.departures[:1]]
+            named += [name == f"L{layer}.{part}.out" for name in first]
+        found.append(f"x{scale}: {sum(named)} of {len(blocks)} named, {len(named) - sum(named)} misplaced")
+    return f"{decode.header.dtype}, {len(every)} rows: {'; '.join(found)}"
 
 
 def main() -> None:
-    print("| Decode in | Against | Rows | Worst onset | Widest: median | 99th percentile | Worst | Alarms |")
-    print("|---|---|---|---|---|---|---|---|", flush=True)
+    print("| Decode in | Against | Rows | Worst onset | Widest: median | 99% | Worst | Twin alarms | Nearest alarm |")
+    print("|---|---|---|---|---|---|---|---|---|", flush=True)
+    sensitivities = []
     with tempfile.TemporaryDirectory() as scratch, Engines(Path(scratch)) as engines:
-        for dtype in sys.argv[1:] or ("float32", "float16", "bfloat16"):
+        for dtype in sys.argv[1:] or SCALES:
             folder = Path(scratch) / dtype
-            _record(engines, folder, dtype)
+            tokens = _record(engines, folder, dtype)
+            decode = Recording(Source(folder / "decode"), "decode")
             for other in sorted(set(folder.iterdir()) - {folder / "decode"}, reverse=True):
-                print(_summarise(folder / "decode", other), flush=True)
+                print(_summarise(Comparison.of(Alignment.of(Recording(Source(other), other.name), decode))), flush=True)
+            checked = check_against_reference(decode.source, Options())
+            assert checked is not None
+            print(_summarise(checked[0].comparison), flush=True)
+            sensitivities.append(_sensitivity(decode, tokens, folder))
+    print("", *sensitivities, sep="\n")
 
 
 if __name__ == "__main__":

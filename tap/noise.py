@@ -13,6 +13,7 @@ from .record import Header
 _BOUNDS = {"float32": (0.0005, 0.002, 0.005), "float16": (0.004, 0.03, 0.15), "bfloat16": (0.03, 0.25, 0.8)}
 _FP8_EPSILON = 0.125
 _FLIPPED_ROUTE = 0.25
+_SUDDEN = 15  # times the largest distance before
 
 
 def coarsest(*runs: tuple[str, object, str]) -> str:
@@ -65,12 +66,15 @@ class Noise:
         first = int((apart > 0).argmax())
         if apart[first] > self.first_bound(lockstep):
             return first
-        beyond = (apart > self.gross) | np.isinf(apart)
-        if not beyond.any():
-            return None
-        last = int(beyond.argmax())
-        if np.isinf(apart[last]):
+        beyond = np.flatnonzero((apart > self.gross) | np.isinf(apart)).tolist()
+        last = next((place for place in beyond if self._is_no_spike(apart, place)), None)
+        if last is None or np.isinf(apart[last]):
             return last
         # A fault can grow for a few layers before it is gross. It entered at the largest jump.
         floor = np.maximum.accumulate(np.concatenate([[self.onset], apart[:last]]))
         return int((apart[: last + 1] / floor).argmax())
+
+    def _is_no_spike(self, apart: Floats, place: int) -> bool:
+        """Where a massive activation forms or cancels, rounding builds up to any size and then dies down."""
+        later = apart[place:][apart[place:] > 0]
+        return bool(apart[place] >= _SUDDEN * apart[:place].max(initial=0) or np.median(later) > self.gross / 3)

@@ -30,12 +30,14 @@ class Picks:
 
     def __init__(self, comparison: Comparison, decode: Decode | None) -> None:
         self._comparison, self._decode, pairs = comparison, decode, comparison.pairs
-        self._good, self._bad = good, bad = pairs.good.rows[pairs.good_rows], pairs.rows
+        self._good, self._bad = good, bad = pairs.good.rows[pairs.good_rows], pairs.rows.copy()
         self._both = (good["sampled"] >= 0) & (bad["sampled"] >= 0) & (bad["view"] == 0)
         (good_scale, good_greedy, forced), (self._scale, self._greedy, also_forced) = (
             _settings(pairs.good, good),
             _settings(pairs.bad, bad),
         )
+        for rows, told in ((good, forced), (bad, also_forced)):
+            rows["sampled"][told] = rows["argmax"][told]  # what it would have picked
         self._forced = forced | also_forced  # one side was told its tokens, so they cannot part
         self._owed = (good_greedy | forced) & (self._greedy | also_forced)  # each pick should be its argmax
         same = (good["argmax"] == bad["argmax"]) & (good["runner_up"] == bad["runner_up"])

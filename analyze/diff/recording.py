@@ -116,7 +116,8 @@ class Recording:
             completeness = Completeness(self.scratch, list(present), steps)
             for moment in side_by_side(present):
                 tokens.see(moment)
-                self.admissions.update((each.req, replace(each, tokens=[])) for each in moment.lead.admitted)
+                admitted = moment.records[max(moment.records)].admitted  # only the last stage knows its sampler
+                self.admissions.update((each.req, replace(each, tokens=[])) for each in admitted)
                 if watch:
                     watch(moment.lead)
                 if moment.step in steps:

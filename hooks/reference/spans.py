@@ -75,7 +75,9 @@ class Call:
         return [span for span in spans if len(span.columns)]
 
     def positions_of(self, span: Span) -> Ints:
-        return self.past + span.columns if self.positions is None else self.positions[span.line, span.columns]
+        if self.positions is None:
+            return np.arange(span.start, len(span.tokens))
+        return np.asarray(self.positions[span.line, span.columns])
 
     def logits_of(self, span: Span) -> Ints:
         """Where the span's last tokens are in its line of the logits, for as many as have any."""

@@ -36,6 +36,11 @@ class Pass:
             Batch(self._reqs, np.arange(len(spans)), counts, self._logit_counts, prefill, starts, counts.sum())
         )
         tokens = np.concatenate([span.tokens[span.start :] for span in spans])
+        # Nothing is sampled here. A row's pick is the token that follows it, or else its best.
+        following = (
+            [*span.tokens, -1][len(span.tokens) + 1 - len(own) :] for span, own in zip(spans, logits, strict=True)
+        )
+        self._following = np.array([token for own in following for token in own], np.int64)
         self._notes = {"tokens": tokens, "positions": positions, "computed": starts, "seq_lens": starts + counts}
 
     def take(self, name: str, tensor: Tensor) -> None:
@@ -50,7 +55,8 @@ class Pass:
         if logits is not None and len(logits):
             self._capture.take_logits(LOGITS.name, logits)
             self._capture.note_top_logits(logits)
-            picks = torch.split(logits.argmax(1), self._logit_counts.tolist())
+            given = self._upload(self._following)
+            picks = torch.split(given.where(given >= 0, logits.argmax(1)), self._logit_counts.tolist())
             self._capture.note("sampled", torch.nn.utils.rnn.pad_sequence(list(picks), batch_first=True))
             self._capture.note("num_sampled", self._upload(self._logit_counts))
         self._recorder.commit()

@@ -98,3 +98,45 @@ def test_bad_input_is_named_and_no_code_runs(dump, tmp_path, cli):
     assert not (tmp_path / "ran").exists()
     assert "Its positions: 5" in cli("compare", good, good, "--pos", 6).err
     assert cli("--compare", good, good).code == 2
+
+
+def noisy(step, rank, rows, tensors):
+    """Rounding of 2% in the first checkpoint, and of 8% in the rest."""
+    for name in NAMES:
+        wobble = torch.randn(tensors[name].shape, generator=torch.Generator().manual_seed(step))
+        tensors[name] += wobble * (0.02 if name == NAMES[0] else 0.08)
+
+
+def shapeless(step, rank, rows, tensors):
+    tensors["L0.kv"] += 0.1 * tensors["L0.kv"].flip(1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tampers", "codes", "pattern"),
+    [
+        ("float32", [scale(1.01, None, "a", "L1.kv")], (1, 0), "scaled"),
+        ("bfloat16", [noisy], (0, 1), None),
+        ("bfloat16", [noisy, scale(1.5, None, "a", "L1.kv")], (1, 1), "scaled"),
+        ("bfloat16", [shapeless], (3, 1), None),
+    ],
+)
+def test_the_noise_floor_unless_rel_is_given(tmp_path, cli, report, dtype, tampers, codes, pattern):
+    paths = [
+        record(tmp_path / name, [Ask("a")], *own, head={"dtype": dtype}, vectors=StepRange(2, 2)) / "vec-rank0-step2.pt"
+        for name, own in (("a", tampers), ("b", []))
+    ]
+    result = report("compare", *paths, "--pos", 3)
+    assert (result.code, report("compare", *paths, "--pos", 3, "--rel", 0.05).code) == codes
+    assert [(f["checkpoint"], f["evidence"]["pattern"]["name"]) for f in result.faults] == [("L1.kv", pattern)] * bool(
+        pattern
+    )
+    assert "floor" in cli("compare", *paths, "--pos", 3).out
+
+
+def test_another_positions_row(dump, cli):
+    rows, values = (
+        [{"req": "r", "pos": pos, "tok": pos} for pos in (4, 5)],
+        torch.eye(2, 8) + torch.arange(8) * torch.eye(2, 1),
+    )
+    result = cli("compare", dump("a.pt", {"c": values[:1]}, rows[1:]), dump("b.pt", {"c": values}, rows), "--pos", 5)
+    assert "another row: that of r at position 4" in result.out
