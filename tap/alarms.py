@@ -21,11 +21,6 @@ def missed_argmax(samples: Samples) -> Flags:
     return samples.greedy & (samples.behind > 0)
 
 
-def any_alarm(step: Step, speculative: bool) -> bool:
-    missed = step.samples is not None and missed_argmax(step.samples).any()
-    return bool(missed or step.prints.nonfinite.any() or bad_counters(step, speculative).any())
-
-
 class Alarms:
     """Sees every step of one rank, in order."""
 
@@ -39,4 +34,7 @@ class Alarms:
     def raised(self, step: Step) -> bool:
         follows, self._last = step.step == self._last + 1, step.step
         breaks = [chain.advance(step, step.samples, follows) for chain in self._chains]
-        return any(breaks) or any_alarm(step, self._speculative)
+        if any(breaks) or (step.audit and step.audit.has_fault):
+            return True
+        missed = step.samples is not None and missed_argmax(step.samples).any()
+        return bool(missed or step.prints.nonfinite.any() or bad_counters(step, self._speculative).any())

@@ -58,6 +58,13 @@ def test_an_admission_left_over_from_a_lost_step(tap, report):
     assert report(tap).kinds == ["missing_steps"]
 
 
+def test_the_disk_budget_spares_a_break_and_the_step_before(tap, report):
+    for step in range(20, 25):  # one of these opens a segment
+        folder = record(tap / str(step), [Ask("solo", steps=70)], shift("tokens", step, "solo"), max_bytes=40_000)
+        assert "missing_steps" in report(folder).kinds
+        assert report(folder).first("kind", "step") == ("wrong_token_fed", step)
+
+
 def test_a_frozen_checkpoint_is_dated_from_its_first_repeat(tap, report):
     result = report(record(tap, SOLO, freeze("L1.mlp.in", 4), freeze("L1.mlp.out", 4)))
     assert result.kinds == ["frozen"]

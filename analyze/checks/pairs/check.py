@@ -13,6 +13,7 @@ from ...phrases import count
 from ...scratch import PairStep
 from ...stream import Moment
 from ..base import Check, Context, Reported
+from . import origin
 from .blame import blame
 from .comparison import Comparison, Twin
 from .index import Batch, First, Index
@@ -68,10 +69,12 @@ class Pairs(Check[Step]):
 
     def _judge(self, comparisons: list[Comparison], noise: Noise) -> None:
         # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
-        judged = [(noise.culprit(pair.apart, pair.lockstep), pair) for pair in comparisons]
-        for culprit, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
+        judged = [(origin.culprit(pair, noise), pair) for pair in comparisons]
+        for place, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
             self.context.draw(pair.second.pos, pair.apart, noise, pair.lockstep)
-            self._report_split(pair, culprit, noise)
+            if place is not None and not self._is_broken(pair.second.req):
+                pair, place = origin.earliest(pair, place, comparisons, noise)
+            self._report_split(pair, place, noise)
 
     def _within_batch(self, batch: Batch, rows: list[int], marks: list[Hashable], found: list[Comparison]) -> int:
         """Compares a prefix's rows with each other, and returns the one that most agree with."""

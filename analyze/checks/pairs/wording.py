@@ -24,9 +24,11 @@ def split_finding(
     measured = sum(not np.isnan(apart[place]) for apart in pair.by_rank.values())
     some_ranks = f" on {ranks_named(ranks)}" if len(ranks) < measured else ""
     widest = f", the widest by {percent(largest)}" if np.isfinite(largest) else ""
+    how = f"differ by {percent(size)}{some_ranks}{_allowance(pair, size, noise) if blamed else ''}"
+    if pair.order.checkpoints[place].discrete:
+        how = f"make different choices{some_ranks}"
     sentences = [
-        f"{_name(pair.first, pair.second)} and {_name(pair.second, pair.first)} {through}"
-        f"differ by {percent(size)}{some_ranks}{_allowance(pair, size, noise) if blamed else ''}.",
+        f"{_name(pair.first, pair.second)} and {_name(pair.second, pair.first)} {through}{how}.",
         f"{len(differing)} of {count(pair.compared, 'checkpoint')} differ{widest}.",
     ]
     if blamed:
@@ -67,11 +69,11 @@ def _name(twin: Twin, other: Twin) -> str:
 
 
 def _allowance(pair: Comparison, size: float, noise: Noise) -> str:
-    if np.isinf(size):
+    if np.isinf(size) or np.isinf(noise.first_bound(pair.lockstep)):
         return ""
     if size == pair.apart[(pair.apart > 0).argmax()] > noise.first_bound(pair.lockstep):
         return f" (rounding here stays under {percent(noise.first_bound(pair.lockstep))})"
-    return f" (rounding here stays under {percent(noise.gross)} at every checkpoint)"
+    return f" (rounding here stays under {percent(noise.gross)} at every checkpoint)" if size > noise.gross else ""
 
 
 def _next_command(pair: Comparison, twin: Twin, other: Twin, rank: int, folder: Path) -> str | None:

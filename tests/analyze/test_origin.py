@@ -1,0 +1,18 @@
+"""Where twins split, when a checkpoint holds ids."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.toy import TWINS, header, record, scale
+
+TABLE = [replace(each, discrete=each.name == "L1.mlp.in") for each in header().checkpoints]
+FLIP = [scale(1.0001, 4, "two", "L1.mlp.in"), scale(3, 4, "two", "L1.mlp.out")]
+
+
+@pytest.mark.parametrize(
+    ("rounding", "first"), [([], ("fault", "L1.mlp.in")), ([scale(1.00001, 4, "two", "L0.kv")], ("note", "L0.kv"))]
+)
+def test_other_ids_are_a_fault_unless_rounding_came_first(tap, report, rounding, first):
+    result = report(record(tap, TWINS, *rounding, *FLIP, head={"checkpoints": TABLE}))
+    assert (result.kinds, result.first("severity", "checkpoint")) == (["pair_split"], first)
