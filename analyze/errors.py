@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from ..tap.record import FORMAT
-
 # What decoding raises when a record is not what its format says.
 WRONG_SHAPE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
@@ -21,6 +19,8 @@ class HiddenHeader(InputError):
 
 
 def refuse_newer_format(path: Path, version: object) -> None:
+    from ..tap.record import FORMAT  # it brings numpy, which `--help` and completion do without
+
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} is in format {version}, and this tapreport reads {FORMAT}: upgrade it")
 

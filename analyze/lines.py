@@ -85,9 +85,10 @@ def _longest(start: bytes) -> int:
 
 
 @contextmanager
-def open_file(path: Path) -> Iterator[TapFile]:
+def open_file(path: Path, jumps: bool = False) -> Iterator[TapFile]:
+    """`jumps` says that most of it will be passed over, so that reading ahead would be wasted."""
     try:
-        with io.BufferedReader(io.FileIO(path), 1 << 16) as raw:
+        with io.BufferedReader(io.FileIO(path), 1 << (13 if jumps else 18)) as raw:
             yield TapFile(path, raw)
     except FileNotFoundError:
         raise Vanished(f"{path} was removed while it was being read: report on a copy of the folder") from None

@@ -1,6 +1,7 @@
 """Cuts tap files at their headers."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -9,13 +10,14 @@ from typing import Any
 
 import orjson
 
-from ..tap.record import FORMAT, Checkpoint, Header
+from ..tap.record import FORMAT, Header
 from ..tap.shapes import build
-from .errors import InputError, Vanished, refuse_newer_format
+from .errors import WRONG_SHAPE, InputError, Vanished, refuse_newer_format
 from .lines import TooDeep, locate, open_file, parse_line, refuse_deep
 from .seeking import survey
 
 MOST_RANKS = 1 << 16
+_SEGMENT = re.compile(rb',"segment":(\d{1,18}),"first_step":(\d{1,18}),"live":\[')
 _EDGE = 4096  # a header is looked for only this near the ends of a line
 
 
@@ -39,11 +41,6 @@ class Piece:
     end: int | None = None
     opening: Opening | None = None
 
-    def goes_on_in(self, header: dict[str, Any]) -> bool:
-        """Whether that is the header of another segment of this rank and run."""
-        own = self.header
-        return isinstance(own, Header) and (header.get("run"), header.get("rank")) == (own.run, own.rank)
-
 
 @dataclass
 class Cut:
@@ -52,16 +49,16 @@ class Cut:
 
 
 def cut_files(files: list[Path], thorough: bool) -> dict[Path, Cut]:
-    """A segment that has a successor was closed by the recorder, so its first line says all there is to know."""
+    """Segments that still lie in separate files are as the recorder left them, so their first lines say it all."""
     cuts = {}
     for file in files:
         with suppress(Vanished):
             cuts[file] = _cut(file, thorough, only_first=True)
     headers = {file: h for file, cut in cuts.items() if cut.pieces and isinstance(h := cut.pieces[0].header, Header)}
-    closed = {(header.run, header.rank, header.segment - 1) for header in headers.values()}
+    segments = Counter((run, rank) for run, rank, _ in {(h.run, h.rank, h.segment) for h in headers.values()})
     for file in cuts:
         header = headers.get(file)
-        if thorough or not header or (header.run, header.rank, header.segment) not in closed:
+        if thorough or not header or segments[header.run, header.rank] == 1:
             with suppress(Vanished):
                 cuts[file] = _cut(file, thorough, only_first=False)
     return cuts
@@ -69,7 +66,7 @@ def cut_files(files: list[Path], thorough: bool) -> dict[Path, Cut]:
 
 def _cut(path: Path, thorough: bool, only_first: bool) -> Cut:
     cut = Cut()
-    with open_file(path) as file:
+    with open_file(path, jumps=True) as file:
         file.refuse_other_formats()
         for offset, line in survey(file, thorough):
             try:
@@ -86,6 +83,9 @@ def _take_line(cut: Cut, path: Path, offset: int, line: bytes) -> None:
     wants_opening = not pieces or (isinstance(pieces[-1].header, dict) and pieces[-1].opening is None)
     if not wants_opening and b'"header"' not in line[:_EDGE] + line[-_EDGE:]:
         return
+    if not pieces and (header := _recorders_header(line)):
+        pieces.append(Piece(path, header.rank, header, offset + len(line)))
+        return
     at, fields = _parse_end(line)
     if fields.get("header"):
         if pieces:
@@ -100,6 +100,22 @@ def _take_line(cut: Cut, path: Path, offset: int, line: bytes) -> None:
         pieces[-1].opening = _opening(fields)
     elif not pieces:
         cut.strays += bool(line.strip())
+
+
+def _recorders_header(line: bytes) -> Header | None:
+    """A rank's headers differ only from `segment` on, so the rest is decoded once. None: parse the line in full."""
+    at = line.rfind(b',"segment":') if line.startswith(b'{"header":true,') and line.endswith(b"]}\n") else -1
+    if at < 0 or not (numbers := _SEGMENT.match(line, at)) or not (common := _common_header(line[:at])):
+        return None
+    return replace(common, segment=int(numbers[1]), first_step=int(numbers[2]))
+
+
+@lru_cache(16)
+def _common_header(start: bytes) -> Header | None:
+    try:
+        return _build_header(orjson.loads(start + b"}"))
+    except WRONG_SHAPE:
+        return None
 
 
 def _parse_end(line: bytes) -> tuple[int, dict[str, Any]]:
@@ -132,24 +148,14 @@ def _open_piece(path: Path, fields: dict[str, Any], start: int) -> Piece:
 def _build_header(fields: dict[str, Any]) -> Header:
     if fields["format"] != FORMAT:
         raise ValueError("`format` is not a version number")
-    if not isinstance(table := fields.get("checkpoints"), list):
-        raise ValueError("`checkpoints` is missing")
-    small: dict[str, Any] = fields | {"live": [], "checkpoints": []}
-    refuse_deep(small)
-    header = replace(build(Header, small), checkpoints=_checkpoints(orjson.dumps(table)))
+    refuse_deep(fields | {"live": [], "checkpoints": []})
+    header = build(Header, fields | {"live": []})
+    if len({checkpoint.name for checkpoint in header.checkpoints}) < len(header.checkpoints):
+        raise ValueError("two checkpoints have one name")
     sizes = header.sizes.tp, header.sizes.pp, header.sizes.dp
     if min(sizes) < 1 or not 0 <= header.rank < sizes[0] * sizes[1] * sizes[2] <= MOST_RANKS:
         raise ValueError("its rank and sizes do not fit together")
     return header
-
-
-@lru_cache(64)
-def _checkpoints(table: bytes) -> list[Checkpoint]:
-    """Every segment of a rank repeats them."""
-    checkpoints = [build(Checkpoint, entry) for entry in orjson.loads(table)]
-    if len({checkpoint.name for checkpoint in checkpoints}) < len(checkpoints):
-        raise ValueError("two checkpoints have one name")
-    return checkpoints
 
 
 def _glm53_rank(path: Path, fields: dict[str, Any]) -> int:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from .lines import TapFile
 
@@ -10,13 +9,6 @@ _STEP_NUMBER = re.compile(rb'\{"step": ?(\d{1,18})[,}]')
 _SHORTEST_JUMP = 1 << 16
 _MOST_OTHER_LINES = 16  # passed over in search of a step
 _CAUTION = 16
-
-
-@dataclass(frozen=True)
-class _Landmark:
-    offset: int
-    size: int
-    step: int
 
 
 def step_number(line: bytes) -> int | None:
@@ -31,9 +23,9 @@ def seek_step(file: TapFile, step: int, start: int, end: int | None) -> int:
     end = file.seek(0, 2) if end is None else end
     while end - start > _SHORTEST_JUMP:
         middle = (start + end) // 2
-        mark = _landmark_after(file, middle)
-        if mark and mark.offset < end and mark.step < step:
-            start = mark.offset
+        offset, found = _step_after(file, middle)
+        if found is not None and offset < end and found < step:
+            start = offset
         else:
             end = middle
     return start
@@ -47,27 +39,28 @@ def survey(file: TapFile, thorough: bool) -> Iterator[tuple[int, bytes]]:
     """
     offset = fence = 0  # a jump to the fence has failed
     first = last = None
-    while line := file.line_at(offset):
+    line = file.line_at(0)
+    while line:
         yield offset, line
         offset += len(line)
-        if thorough or file.packed or (step := step_number(line)) is None:
-            continue
-        first, last = step if first is None or last is None or step <= last else first, step
-        jump = (step - first) * len(line) // _CAUTION
-        jump = min(jump, (fence - offset) // 2) if offset < fence else jump
-        if jump > max(_SHORTEST_JUMP, 2 * len(line)):
-            mark = _landmark_after(file, offset + jump)
-            if mark and mark.step > step and mark.offset - offset <= 2 * (step - first) * mark.size // _CAUTION:
-                offset = mark.offset
-            else:
+        if not thorough and not file.packed and (step := step_number(line)) is not None:
+            first, last = step if first is None or last is None or step <= last else first, step
+            jump = (step - first) * len(line) // _CAUTION
+            jump = min(jump, (fence - offset) // 2) if offset < fence else jump
+            if jump > max(_SHORTEST_JUMP, 2 * len(line)):
+                landing, found = _step_after(file, offset + jump)
+                line = file.line_at(landing) if found is not None and found > step else b""
+                if line and landing - offset <= 2 * (step - first) * len(line) // _CAUTION:
+                    offset = landing
+                    continue
                 fence = offset + jump
-
-
-def _landmark_after(file: TapFile, offset: int) -> _Landmark | None:
-    offset = file.next_line_start(offset)
-    for _ in range(_MOST_OTHER_LINES):
         line = file.line_at(offset)
-        if (step := step_number(line)) is not None:
-            return _Landmark(offset, len(line), step)
-        offset += len(line)
-    return None
+
+
+def _step_after(file: TapFile, offset: int) -> tuple[int, int | None]:
+    """The offset and the number of the next step that starts after `offset`."""
+    for _ in range(_MOST_OTHER_LINES):
+        offset = file.next_line_start(offset)
+        if (step := step_number(file.read(32))) is not None:
+            return offset, step
+    return offset, None

@@ -20,7 +20,7 @@ from .lines import TapFile, locate, open_file
 
 _START = re.compile(rb'\{"step":(\d{1,18}),"time":(\d{1,18}(?:\.\d+)?),')
 _HASH, _SKETCH, _ENDS = b',"hash":"', b'","sketch":"', (b'"}\n', b'"}\r\n')
-_FIRST_READ = 1 << 13
+_FIRST_READ = 1 << 12
 _LONGEST_HEAD = 1 << 20
 
 
@@ -32,7 +32,7 @@ class _StoredText:
 
     def __getitem__(self, part: slice) -> str:
         first, end, _ = part.indices(self.length)
-        with open_file(self.path) as file:
+        with open_file(self.path, jumps=True) as file:
             file.seek(self.start + first)
             text = file.read(end - first)
         try:
@@ -50,7 +50,8 @@ def skim_step(file: TapFile, offset: int, checkpoints: int) -> tuple[Step, int] 
     if (batch := _batch(int(start[1]), head[start.end() :])) is None:
         return None
     shape = len(batch.rows), checkpoints
-    hash_length, sketch_length = (packed_length(shape[0] * shape[1] * size) for size in (8, SKETCH.itemsize))
+    cells = len(batch.rows) * checkpoints
+    hash_length, sketch_length = packed_length(cells * 8), packed_length(cells * SKETCH.itemsize)
     hash_start = offset + len(head) + len(_HASH)
     file.seek(hash_start)
     packed_hashes = file.read(hash_length)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
 
 from ..tap.record import Header, Loss
 from ..tap.shapes import build
@@ -95,15 +95,18 @@ class RankStream(Generic[R]):
 
     def reread(self, place: Place) -> R:
         piece = self._pieces[place[0]]
-        with open_file(piece.path) as file:
+        with open_file(piece.path, self._skims(piece)) as file:
             record, _ = self._read(piece, file, place[1])
         if record is None:
             raise InputError(f"{piece.path} changed while it was being read")
         return record
 
+    def _skims(self, piece: Piece) -> bool:
+        return self._skim and isinstance(piece.header, Header)
+
     def _records(self, piece: Piece) -> Iterator[tuple[R, int]]:
         # A live server's disk budget may remove a segment, whose steps are then reported missing.
-        with suppress(Vanished), open_file(piece.path) as file:
+        with suppress(Vanished), open_file(piece.path, self._skims(piece)) as file:
             target = self._first - (_WRITER_LAG if isinstance(piece.header, Header) else 0)
             offset = seek_step(file, target, piece.start, piece.end) if target > 1 else piece.start
             while piece.end is None or offset < piece.end:
@@ -116,9 +119,10 @@ class RankStream(Generic[R]):
 
     def _read(self, piece: Piece, file: TapFile, offset: int) -> tuple[R | None, int]:
         """The line's step, if it holds one, and the offset of the next line."""
-        skims = self._skim and isinstance(piece.header, Header)
-        if skims and (skimmed := skim_step(file, offset, len(cast(Header, piece.header).checkpoints))):
-            return cast(tuple[R, int], skimmed)
+        if self._skim and isinstance(piece.header, Header):
+            skimmed: Any = skim_step(file, offset, len(piece.header.checkpoints))
+            if skimmed:
+                return skimmed[0], skimmed[1]
         line = file.line_at(offset)
         number = step_number(line)
         if not line or line.isspace() or (number is not None and number < self._first):
@@ -143,7 +147,7 @@ class RankStream(Generic[R]):
             if not (like_record and (before_restart or not line.endswith(b"\n"))):
                 self._skip(piece, offset, damaged=like_record)
         elif fields.get("header"):
-            if not piece.goes_on_in(fields):
+            if not self._is_next_segment(piece, fields):
                 raise HiddenHeader(f"{locate(piece.path, offset)}: another run starts here: put it in its own file")
         elif "step" not in fields:
             self._skip(piece, offset, damaged=False)
@@ -155,6 +159,13 @@ class RankStream(Generic[R]):
         else:
             return self._decode(fields, piece)
         return None
+
+    def _is_next_segment(self, piece: Piece, header: dict[str, Any]) -> bool:
+        """Segments that were joined into one file read as one, unless they are also here on their own."""
+        own = piece.header
+        if not isinstance(own, Header) or (header.get("run"), header.get("rank")) != (own.run, own.rank):
+            return False
+        return all(header.get("segment") != getattr(each.header, "segment", None) for each in self._pieces)
 
     def _skip(self, piece: Piece, offset: int, damaged: bool) -> None:
         if piece.path not in self.skipped:

@@ -5,6 +5,7 @@ The commands take turns, and each figure is a median. The long taps need 10 GB o
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -15,6 +16,8 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from tapreport import analyze, tap
 
 from .synthetic import Shape, write_tap
 
@@ -130,6 +133,8 @@ def main() -> None:
     scripts = args.baseline.parent if args.baseline and args.baseline.is_file() else args.baseline
     if scripts and not all((scripts / name).is_file() for name in ("glm53_tap_report.py", "make_glm53_tap.py")):
         parser.error(f"{scripts} does not hold glm53_tap_report.py and make_glm53_tap.py")
+    for package in (analyze, tap):  # as installing them does
+        compileall.compile_dir(package.__path__[0], quiet=1)
     print("| Report on | Seconds | CPU seconds | Peak MB | Faster | Target |\n|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="tapreport-bench-") as work:
         _speed(Path(work), scripts, args.rounds)

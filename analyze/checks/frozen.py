@@ -33,11 +33,14 @@ class _Stage:
         self._continuous = np.array([not c.discrete for c in header.checkpoints], bool)  # ids may well repeat
         self._unseen = np.zeros(len(header.checkpoints), np.uint64), -1
         self._last: dict[str, tuple[Hashes, int]] = {}
+        # The last step's rows stay together, since the next step mostly has the same requests.
+        self._batch: tuple[list[str], Hashes, list[int]] | None = None
         self._streaks: dict[str, dict[int, _Streak]] = {}
         self.compared: list[str] = []  # the requests of the last step that had a row before
 
     def forget(self, reqs: list[str]) -> None:
         for req in reqs:
+            self._break_up_batch()
             self._last.pop(req, None)
             self._streaks.pop(req, None)
 
@@ -48,20 +51,37 @@ class _Stage:
         reqs = [lead.reqs[owner] for owner in lead.row_owners[rows].tolist()]
         hashes = sum((step.prints.hashes for step in steps[1:]), lead.prints.hashes)[rows]
         tokens = lead.tokens[lead.rows[rows]].tolist()
-        before = [self._last.get(req, self._unseen) for req in reqs]
-        self.compared = [req for req in reqs if req in self._last]
-        self._last.update(zip(reqs, zip(hashes, tokens, strict=True), strict=True))
-        same = (hashes == np.array([row for row, _ in before])) & (hashes != 0) & self._continuous
+        before, tokens_before = self._before(reqs)
+        self._batch = reqs, hashes, tokens
         earlier = {req: self._streaks.pop(req) for req in reqs if req in self._streaks}
-        for i in np.flatnonzero(same.any(1)).tolist() if same.any() else ():
+        if not np.count_nonzero(same := hashes == before):
+            return
+        same &= (hashes != 0) & self._continuous
+        for i in np.flatnonzero(same.any(1)).tolist():
             row, old = int(rows[i]), earlier.get(reqs[i], {})
             start = lead.step, int(lead.positions[lead.rows[row]])
             columns = np.flatnonzero(same[i] & (lead.prints.nonfinite[row] == 0)).tolist()
-            streaks = self._streaks[reqs[i]] = {c: old.get(c) or _Streak(*start, {before[i][1]}) for c in columns}
+            streaks = self._streaks[reqs[i]] = {c: old.get(c) or _Streak(*start, {tokens_before[i]}) for c in columns}
             for streak in streaks.values():
                 if len(streak.tokens) < _FEWEST_TOKENS:
                     streak.tokens.add(tokens[i])
             yield row, streaks
+
+    def _before(self, reqs: list[str]) -> tuple[Hashes, list[int]]:
+        """Each request's last row and token."""
+        if self._batch and self._batch[0] == reqs:
+            self.compared = reqs
+            return self._batch[1:]
+        self._break_up_batch()
+        self.compared = [req for req in reqs if req in self._last]
+        rows, tokens = zip(*(self._last.get(req, self._unseen) for req in reqs), strict=True)
+        return np.array(rows), list(tokens)
+
+    def _break_up_batch(self) -> None:
+        if self._batch:
+            reqs, hashes, tokens = self._batch
+            self._last.update(zip(reqs, zip(hashes, tokens, strict=True), strict=True))
+            self._batch = None
 
 
 def _one_row_each(step: Step) -> Ints:

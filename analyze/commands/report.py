@@ -1,5 +1,7 @@
 """`tapreport DIR`."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +11,6 @@ from ...tap.steps import StepRange
 from ..conventions import Html, Json, epilog, verdict_as_exit_code
 from ..errors import InputError
 from ..render.json_out import write_report_json
-from ..render.text import write_report_text
-from ..report import Query, build_report
 from .compare import compare
 
 
@@ -44,6 +44,11 @@ def report(
         step_range = StepRange.parse(steps) if steps else StepRange()
     except ValueError as error:
         raise InputError(f"--steps {error}") from None
+    if "numpy" not in sys.modules:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it would start a thread for each core, and get no work
+    from ..render.text import write_report_text
+    from ..report import Query, build_report
+
     result = build_report(folder, Query(step_range, req, run, all_pairs, tokenizer, charts=html is not None))
     if html:
         from ..render.page import write_page

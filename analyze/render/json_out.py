@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
 from ..findings import Verdict
-from ..report import Report
-from ..runs import Run
+
+if TYPE_CHECKING:
+    from ..report import Report
+    from ..runs import Run
 
 
 def write_json(verdict: Verdict, **fields: Any) -> None:
@@ -28,7 +30,7 @@ def write_json(verdict: Verdict, **fields: Any) -> None:
     sys.stdout.buffer.flush()
 
 
-def write_report_json(report: Report) -> None:
+def write_report_json(report: "Report") -> None:
     def text(tokens: list[int] | None) -> str | None:
         return report.decode(tokens) if report.decode and tokens is not None else None
 
@@ -48,7 +50,7 @@ def write_report_json(report: Report) -> None:
     )
 
 
-def _describe(run: Run) -> dict[str, Any]:
+def _describe(run: "Run") -> dict[str, Any]:
     facts = {"id": run.id, "started": run.started or None, "ranks": sorted(run.pieces)}
     if (header := run.header) is None:
         return facts | {"format": "glm53", "headers": list(run.glm53_headers.values())}

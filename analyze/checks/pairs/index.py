@@ -15,6 +15,7 @@ _SCHEMA = """
 CREATE TABLE firsts (key INTEGER PRIMARY KEY, digest, req, step, row, suspect, batch);
 CREATE TABLE batches (id INTEGER PRIMARY KEY, places);
 """
+_SIEVE = 1 << 22
 _MOST_PARAMETERS = 900  # older SQLite builds take 999
 
 
@@ -67,11 +68,13 @@ class Index:
     def __init__(self, context: Context[Step]) -> None:
         self._db, self._streams = context.scratch.db, context.streams
         self._db.executescript(_SCHEMA)
+        self._sieve = bytearray(_SIEVE)  # most prefixes are new, and a 0 here says so without a query
         self.load = lru_cache(8)(self._load)
 
     def lookup(self, step: Step) -> dict[int, First]:
         """The prefixes of the step's rows that are here, by key."""
-        keys = dict(zip(_salted(step), step.keys.tolist(), strict=True))
+        both = zip(_salted(step), step.keys.tolist(), strict=True)
+        keys = {salted: key for salted, key in both if self._sieve[salted % _SIEVE]}
         wanted, found = list(keys), {}
         for start in range(0, len(wanted), _MOST_PARAMETERS):
             some = wanted[start : start + _MOST_PARAMETERS]
@@ -87,6 +90,8 @@ class Index:
         places = orjson.dumps([(rank, *moment.places[rank]) for rank in batch.steps])
         number = self._db.execute("INSERT INTO batches (places) VALUES (?)", (places,)).lastrowid
         keys, digests, reqs = _salted(batch.lead), batch.digests.view(np.int64).tolist(), batch.reqs
+        for row, _ in rows:
+            self._sieve[keys[row] % _SIEVE] = 1
         self._db.executemany(
             "INSERT INTO firsts VALUES (?, ?, ?, ?, ?, ?, ?)",
             [(keys[row], digests[row], reqs[row], moment.step, row, int(suspect), number) for row, suspect in rows],
