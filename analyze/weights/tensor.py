@@ -43,7 +43,7 @@ class Layout:
         span = dtype.size + sum((length - 1) * stride for length, stride in zip(size, strides, strict=True))
         widest = max(strides, default=0)
         close = widest <= (REMOTE_GAP if self.file.place.remote else LOCAL_GAP)
-        if span <= math.prod(size) * dtype.size or (close and span <= 2 * TILE_BYTES):
+        if span <= math.prod(size) * dtype.size or (close and span <= TILE_BYTES):
             return np.ndarray(size, dtype.word, self.file.read(self.offset, span), strides=strides)
         axis = strides.index(widest)
         half = size[axis] // 2

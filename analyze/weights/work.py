@@ -14,6 +14,7 @@ import numpy as np
 from .findings import DamageError
 from .progress import Progress
 from .ranks import Ranks
+from .tiles import TILE_BYTES
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,7 +36,7 @@ class Workers:
     def __init__(self, ranks: Ranks, remote: bool) -> None:
         # Freeing one large block makes glibc keep freed memory of that size. Otherwise it returns each tile to the
         # kernel, and faulting the pages in again costs more than the reading.
-        np.empty(30 << 20, np.uint8)
+        np.empty(2 * TILE_BYTES, np.uint8)
         self.ranks = ranks
         self.bytes_by_rank = [0] * ranks.size
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
