@@ -41,7 +41,11 @@ def main() -> None:
     for layers in (4, 32):
         ops = measure("ops", layers)
         row(f"Ops and launches that light adds, {layers} layers", f"{ops['usual']} (at most {ops['most']})", "40")
-    row("The tap on the engine's thread, kernels aside, batch 64, 32 layers", f"{measure('thread')['ms']:.2f} ms", "0.5 ms")
+    row(
+        "The tap on the engine's thread, kernels aside, batch 64, 32 layers",
+        f"{measure('thread')['ms']:.2f} ms",
+        "0.5 ms",
+    )
     for rival in ("DebugMode", "msprobe"):
         if rival == "msprobe" and not options.msprobe:
             row("Time that deep adds, over what msprobe adds", "not run: no --msprobe")

@@ -71,15 +71,18 @@ class Capture:
         self._targets = Targets(self._order, self._numbers.buffer, len(checkpoints), self._vectors.buffer)
         self._kernels = kernels_for(device.type)
         self._rows: dict[str, _Row] = {}
+        self._plan: Plan | None = None  # the one that the device has
         self._held_bytes = 0
         self._step_rows = self._step_held = self._step_tokens = self._top_pieces = 0
 
     def begin(self, plan: Plan) -> None:
         if len(plan.rows) > self._most_rows:
             raise MemoryError("the step has more rows than the engine's limits allow")
-        order = staged(torch.from_numpy(plan.order), self._device)
-        self._order[: len(plan.order)].copy_(order, non_blocking=True)
-        self._step_rows, self._step_held, self._step_tokens = len(plan.rows), len(plan.held), plan.order[0, TOKENS]
+        if plan is not self._plan:
+            order = staged(torch.from_numpy(plan.order), self._device)
+            self._order[: len(plan.order)].copy_(order, non_blocking=True)
+            self._plan, self._step_tokens = plan, int(plan.order[0, TOKENS])
+        self._step_rows, self._step_held = len(plan.rows), len(plan.held)
         self._top_pieces = 0
         self._numbers.clear()
         # Zeroed, so that a checkpoint that does not fire reads as not taken.
@@ -92,10 +95,10 @@ class Capture:
 
     def note(self, name: str, tensor: Tensor) -> Tensor:
         """Keeps a small tensor whole, under a name that the writer reads, and returns the copy."""
-        return self._numbers.claim(name, tuple(tensor.shape), tensor.dtype).copy_(tensor)
+        return self._numbers.claim(name, tensor.shape, tensor.dtype).copy_(tensor)
 
     def note_picked(self, name: str, tensor: Tensor, index: Tensor) -> None:
-        torch.index_select(tensor, 0, index, out=self._numbers.claim(name, tuple(index.shape), tensor.dtype))
+        torch.index_select(tensor, 0, index, out=self._numbers.claim(name, index.shape, tensor.dtype))
 
     def take(self, name: str, tensor: Tensor, way: int = TOKENS) -> None:
         """Fingerprints the chosen rows of [tokens, ...] or [1, tokens, ...].
@@ -122,7 +125,7 @@ class Capture:
     def note_top_logits(self, processed: Tensor) -> None:
         values, ids = processed.topk(min(TOP_LOGITS, processed.shape[1]))
         self.note(f"top_ids{self._top_pieces}", ids)
-        self._numbers.claim(f"top_values{self._top_pieces}", tuple(values.shape), torch.float32).copy_(values)
+        self._numbers.claim(f"top_values{self._top_pieces}", values.shape, torch.float32).copy_(values)
         self._top_pieces += 1
 
     def table(self, views: dict[str, Tensor], places: dict[str, int]) -> Table:
@@ -157,6 +160,7 @@ class Capture:
 
     def warm_up(self, tables: list[Table], dtypes: set[torch.dtype]) -> None:
         """Compiles the kernels now, with launches that take nothing, so that no step waits for a compiler."""
+        self._plan = None
         self._order.zero_()
         nowhere = torch.full((1,), -1, device=self._device)
         for table in tables:

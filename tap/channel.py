@@ -67,6 +67,7 @@ class Channel:
         self._room, self._ring_room = aligned(step_bytes), ring_bytes
         self._in_flight: deque[Parcel] = deque()
         self._view = lru_cache(1024)(self._make_view)  # most steps are laid out like an earlier one
+        self._ends_of_copy = lru_cache(64)(lambda start, size: (self._ring[start : start + size], self.buffer[:size]))
         self.clear()
 
     def clear(self) -> None:
@@ -83,24 +84,26 @@ class Channel:
         return entry
 
     def claim(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if (entry := self.reserve(name, shape, dtype)) is None:
-            raise MemoryError(f"no room for {name}")
-        return self._view(entry)
+        """The same as a tensor, for what must not be left out."""
+        self._entries[name], self._used, view = self._view(self._used, shape, dtype)
+        return view
 
-    def _make_view(self, entry: Entry) -> Tensor:
-        start, shape, dtype = entry
+    def _make_view(self, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Entry, int, Tensor]:
+        entry = Entry(start, tuple(shape), dtype)
+        if entry.end > self._room:
+            raise MemoryError("the step's numbers do not fit their buffer")
         if dtype not in self._typed:
             self._typed[dtype] = self.buffer.view(dtype)
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return self._typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
+        return entry, aligned(entry.end), self._typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
 
     def send(self) -> Parcel | None:
         """Starts the one copy to the host. None means that the ring is full."""
         start = self._place_in_ring(self._used)
         if start is None:
             return None
-        data = self._ring[start : start + self._used]
-        data.copy_(self.buffer[: self._used], non_blocking=self._has_events)
+        data, source = self._ends_of_copy(start, self._used)
+        data.copy_(source, non_blocking=self._has_events)
         copied = None
         if self._has_events:
             copied = torch.Event(self.buffer.device)

@@ -44,28 +44,45 @@ class Roster:
         self._marked = np.zeros(seats, bool)
         self._family = np.zeros(seats, np.int64)  # a hash of the prompt; 0 once it can have no twin
         self._names = [""] * seats
+        self._last: tuple[object, Plan] | None = None
+        self._may_have_twins = False
         # The writer's thread sets these two.
         self.watch_twins = settings.vectors == "split"
         self.parted: deque[tuple[int, str]] = deque()
 
     def admit(self, seat: int, admission: Admission) -> None:
-        self._names[seat] = admission.req
+        self._names[seat], self._last = admission.req, None
         self._marked[seat] = DUMP_MARK in admission.req
         self._wanted[seat] = self._settings.req in admission.req or self._marked[seat]
         self._family[seat] = hash(tuple(admission.tokens[: admission.prompt_len])) if self.watch_twins else 0
 
     def plan(self, step: int, batch: Batch) -> Plan:
+        """The last step's very plan, if it still holds. While the same requests decode, it does."""
+        while self.parted:
+            seat, req = self.parted.popleft()
+            if self._names[seat] == req:
+                self._family[seat], self._last = 0, None
+        dumping = isinstance(self._settings.vectors, StepRange) and step in self._settings.vectors
+        arrays = batch.seats, batch.counts, batch.logit_counts, batch.prefill
+        key = (dumping, self.watch_twins, batch.padded_tokens, *map(np.ndarray.tobytes, arrays))
+        if self._last is None or self._last[0] != key or self._may_have_twins:
+            self._last = key, self._make_plan(batch, dumping)
+        return self._last[1]
+
+    def _make_plan(self, batch: Batch, dumping: bool) -> Plan:
         limit = self._settings.rows
         limited = batch.counts if limit is None else np.minimum(batch.counts, limit)
         taken = np.where(batch.prefill, limited, batch.counts) * self._wanted[batch.seats]
-        owners = np.repeat(np.arange(len(taken)), taken)
-        from_end = np.cumsum(taken)[owners] - np.arange(len(owners))  # 1 for a request's last token
+        owners = np.arange(len(taken)).repeat(taken)
+        from_end = taken.cumsum()[owners] - np.arange(len(owners))  # 1 for a request's last token
         seats, ends, logit_ends = batch.seats[owners], batch.counts.cumsum(), batch.logit_counts.cumsum()
 
-        vectors = self._settings.vectors
-        ordered = self._marked[seats] | (isinstance(vectors, StepRange) and step in vectors)
-        positions = (batch.computed + batch.counts)[owners] - from_end
-        held = np.flatnonzero(ordered | self._likely_twins(seats, positions))
+        ordered = wanted = self._marked[seats] | dumping
+        families = [family for family in self._family[batch.seats].tolist() if family]
+        self._may_have_twins = self.watch_twins and len(set(families)) < len(families)
+        if self._may_have_twins:
+            wanted = ordered | self._likely_twins(seats, (batch.computed + batch.counts)[owners] - from_end)
+        held = wanted.nonzero()[0]
 
         order = np.full((ORDER_HEAD + len(owners), 4), -1)
         order[:ORDER_HEAD] = (batch.padded_tokens, logit_ends[-1], 0, len(held)), (len(owners), 0, 0, 0)
@@ -79,15 +96,9 @@ class Roster:
 
     def _likely_twins(self, seats: Ints, positions: Ints) -> Flags:
         """Rows that share a prompt and a position. Only the writer learns whether they share all their tokens."""
-        while self.parted:
-            seat, req = self.parted.popleft()
-            if self._names[seat] == req:
-                self._family[seat] = 0
-        chosen = np.zeros(len(seats), bool)
-        if self.watch_twins:
-            families = self._family[seats]
-            order = np.lexsort((families, -positions))
-            same = (np.diff(families[order]) == 0) & (np.diff(positions[order]) == 0) & (families[order][1:] != 0)
-            pairs = np.flatnonzero(same)[: TWIN_ROWS_HELD // 2]
-            chosen[order[pairs]] = chosen[order[pairs + 1]] = True
+        chosen, families = np.zeros(len(seats), bool), self._family[seats]
+        order = np.lexsort((families, -positions))
+        same = (np.diff(families[order]) == 0) & (np.diff(positions[order]) == 0) & (families[order][1:] != 0)
+        pairs = np.flatnonzero(same)[: TWIN_ROWS_HELD // 2]
+        chosen[order[pairs]] = chosen[order[pairs + 1]] = True
         return chosen

@@ -1,5 +1,6 @@
 """The ledger's hand on the engine's thread: it reads caches back, and chooses which old rows to read again."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from ..record import Ints
 from ..rows import Batch
 from .entry import Column, Entry, Layout
 from .tables import Blocks, Holding, Policy, Rows, Tables
+
+_TOUR_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Auditor:
         self._tables = Tables({}, limits.requests)
         self._entry = Entry()
         self._paged: dict[int, tuple[int, int]] = {}  # for each paged group, the most rows in an audit and a closing
+        self._tours: dict[int, deque[tuple[Rows, Tensor, int]]] = {}  # each stop: its rows, slots, and rows left out
         self._cursors: dict[int, tuple[int, int]] = {}
         self._states: dict[int, list[tuple[Table, Tensor]]] = {}
         self._undelivered = False
@@ -53,6 +57,7 @@ class Auditor:
         self._tables.policies = policies
         paged = [group for group, policy in policies.items() if not policy.recurrent]
         self._paged = {group: self._most_rows(caches[group], len(paged)) for group in paged}
+        self._tours = {group: deque() for group in paged}
         self._out_of_step = True
         return [table for tables in self._reads.values() for table in tables]
 
@@ -68,6 +73,8 @@ class Auditor:
         tables = self._tables
         blind = self._out_of_step or self._undelivered
         leaving = [tables.seats[req] for req in (tables.seats if reqs is None else reqs) if req in tables.seats]
+        if not leaving and not tables.slides:
+            return None
         aside = Entry()
         for group, (_, most) in self._paged.items():
             page = tables.policies[group].page
@@ -167,20 +174,35 @@ class Auditor:
         if len(rows.slots):
             if not aside.audited:
                 self._capture.begin_aside()
-            self._hash(group, rows, aside)
+            self._hash(group, rows, self._capture.upload(rows.slots), aside)
 
     def _audit(self, group: int) -> None:
         """Goes round the live rows, on from where the last step stopped."""
+        if not self._tours[group]:
+            self._plan_tour(group)
+        if tour := self._tours[group]:
+            rows, index, waiting = tour.popleft()
+            self._entry.waiting += waiting
+            self._hash(group, rows, index, self._entry)
+        else:
+            self._entry.waiting += int(self._tables.spans(group)[1].sum())
+
+    def _plan_tour(self, group: int) -> None:
+        """Chooses rows for several steps at once. The ledger passes over those that are let go meanwhile."""
         starts, lengths = self._tables.spans(group)
         total = int(lengths.sum())
-        count = min(total, self._paged[group][0])
-        self._entry.waiting += total - count
-        if count:
-            seat, position = self._cursors.get(group, (0, 0))
-            first = lengths[:seat].sum() + min(max(position - starts[seat], 0), lengths[seat])
-            rows = self._rows(group, None, starts, lengths, (first + np.arange(count)) % total)
-            self._cursors[group] = rows.seats[-1], rows.positions[-1] + 1
-            self._hash(group, rows, self._entry)
+        if not (each := min(total, self._paged[group][0])):
+            return
+        steps = min(total // each, _TOUR_STEPS)
+        seat, position = self._cursors.get(group, (0, 0))
+        first = lengths[:seat].sum() + min(max(position - starts[seat], 0), lengths[seat])
+        rows = self._rows(group, None, starts, lengths, (first + np.arange(steps * each)) % total)
+        self._cursors[group] = rows.seats[-1], rows.positions[-1] + 1
+        stops = zip(*(column.reshape(steps, each) for column in rows), strict=True)
+        indices = self._capture.upload(rows.slots).split(each)
+        self._tours[group].extend(
+            (Rows(*stop), index, total - each) for stop, index in zip(stops, indices, strict=True)
+        )
 
     def _rows(self, group: int, seats: Ints | None, starts: Ints, lengths: Ints, chosen: Ints) -> Rows:
         """Rows number `chosen` of some spans, laid end to end. Without `seats`, each seat has one span."""
@@ -189,8 +211,7 @@ class Auditor:
         owners, positions = spans if seats is None else seats[spans], (starts + lengths - ends)[spans] + chosen
         return Rows(owners, positions, self._tables.slots(group, owners, positions))
 
-    def _hash(self, group: int, rows: Rows, entry: Entry) -> None:
-        index = self._capture.upload(rows.slots)
+    def _hash(self, group: int, rows: Rows, index: Tensor, entry: Entry) -> None:
         self._capture.note_hashes(f"audited{group}", [(table, index) for table in self._reads[group]])
         entry.audited[group] = rows
 
@@ -210,10 +231,11 @@ class Auditor:
     def _note_table(self, group: int, batch: Batch, table: Tensor) -> None:
         """Tables too wide for one step are taken a strip at a time."""
         split, reqs = self._layout.policies[group].split, len(batch.reqs)
-        used = int(self._tables.counts[group][batch.seats].max())
+        used = self._tables.widest(group)
         width = min(used, max(MOST_TABLE_ENTRIES // (len(self._layout.policies) * reqs * split), 1))
         start = min(int(batch.computed[0]) % -(-used // width) * width, used - width) if width < used else 0
-        self._capture.note(f"table{group}", table[:reqs, start * split : (start + width) * split])
+        strip = table.as_strided((reqs, width * split), table.stride(), table.storage_offset() + start * split)
+        self._capture.note(f"table{group}", strip)
         self._entry.table_starts[group] = start
 
 

@@ -91,7 +91,7 @@ class Pages:
 
     def audit(self, rows: Rows, hashes: Words, step: int, tally: Tally) -> list[Event]:
         """Compares rows as they were after step `step` with the books, and then believes them."""
-        if not (real := rows.slots >= 0).all():
+        if not (real := self._tables.are_live(self._group, rows)).all():
             rows, hashes = Rows(*(column[real] for column in rows)), hashes[real]
         known = self._slots["seen"][rows.slots] > 0
         differs = hashes != self._hashes[rows.slots]

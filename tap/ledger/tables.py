@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..record import Ints
+from ..record import Flags, Ints
 
 Blocks = Sequence[Sequence[int]]  # for each cache group
 
@@ -58,9 +58,12 @@ class Tables:
         self.blocks = {group: np.zeros((seats, policy.columns), np.int32) for group, policy in policies.items()}
         self.counts = {group: np.zeros(seats, np.int64) for group in policies}
         self.firsts = {group: np.zeros(seats, np.int64) for group in policies}  # earlier columns have been let go
+        self.slides = any(policy.reach for policy in policies.values())
+        self._widest: dict[int, int] = {}
 
     def release(self, seat: int) -> None:
         del self.seats[self.reqs[seat]]
+        self._widest.clear()
         self.reqs[seat], self.ends[seat] = "", 0
         for group in self.policies:
             self.counts[group][seat] = self.firsts[group][seat] = 0
@@ -74,9 +77,15 @@ class Tables:
 
     def grow(self, seat: int, blocks: Blocks) -> None:
         for group, table in self.blocks.items():
-            count = self.counts[group][seat]
-            table[seat, count : count + len(blocks[group])] = blocks[group]
-            self.counts[group][seat] += len(blocks[group])
+            end = self.counts[group][seat] = self.counts[group].item(seat) + len(blocks[group])
+            table[seat, end - len(blocks[group]) : end] = blocks[group]
+            self._widest[group] = max(self.widest(group), end)
+
+    def widest(self, group: int) -> int:
+        """The most blocks that any request has been given."""
+        if group not in self._widest:
+            self._widest[group] = int(self.counts[group].max())
+        return self._widest[group]
 
     def slide(self, group: int) -> list[tuple[int, int, int]]:
         """Lets go of the columns that have left a window, and lists them: seat, first, end.
@@ -107,6 +116,11 @@ class Tables:
         inside = (columns >= 0) & (columns < self.counts[group][seats])
         blocks = table[seats, columns * inside].astype(np.int64) * inside
         return np.where(blocks > 0, blocks * page + offsets, -1)
+
+    def are_live(self, group: int, rows: Rows) -> Flags:
+        start = self.firsts[group][rows.seats] * self.policies[group].page
+        inside = (rows.positions >= start) & (rows.positions < self.ends[rows.seats]) & (rows.slots >= 0)
+        return np.asarray(inside & (rows.slots == self.slots(group, rows.seats, rows.positions)))
 
     def snapshot(self) -> Changes:
         """What turns empty tables into these."""
