@@ -1,10 +1,15 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 from fixtures.engines import Engines
 from tapreport.analyze.cli import main
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
 @dataclass

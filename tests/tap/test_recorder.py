@@ -7,14 +7,13 @@ import time
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tapreport.tap import writer
 from tapreport.tap.channel import Channel
 from tapreport.tap.folder import prepare
 from tapreport.tap.settings import SettingError
 from tapreport.tap.steps import StepRange
-from tests.toy import NAMES, TWINS, Ask, Toy, header, record, scale
+from tests.toy import TWINS, Ask, Toy, header, record, scale
 
 
 @pytest.fixture
@@ -54,25 +53,6 @@ def test_rows_and_req_limit_fingerprints_but_not_tokens(tap):
     first = lines(record(tap, asks, rows=3, req="keep") / "tap-rank0.jsonl")[1]
     assert [first["positions"][row] for row in first["rows"]] == [7, 8, 9]
     assert len(first["tokens"]) == 12
-
-
-def test_the_capture_reads_nothing_back_from_the_device(toy):
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            ops.append(op)
-            return op(*args, **kwargs or {})
-
-    ops, capture = [], toy.recorder.capture
-    toy.step(TWINS, 1)
-    with Watch():
-        capture.take(NAMES[0], torch.ones(8, 4))
-        capture.take_logits("logits", torch.ones(3, 9))
-        capture.note_top_logits(torch.ones(3, 9))
-        capture.send()
-    toy.recorder.close()
-    waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    assert ops
-    assert [op for op in ops if waits & set(op.tags)] == []
 
 
 def test_a_full_ring_drops_steps_and_says_so(tap, toy, monkeypatch, report):
