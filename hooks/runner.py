@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..tap.record import LOST_STEP, Checkpoint, Uncovered
-from ..tap.recorder import LOST_AUDIT, Recorder
+from ..tap.record import LOST_AUDIT, LOST_STEP, Checkpoint, Uncovered
+from ..tap.recorder import Recorder
 from ..tap.rows import Batch
 from . import op, versions
 from .arrivals import Arrivals

@@ -11,8 +11,8 @@ from vllm.logger import init_logger
 
 from ..tap.capture import Limits
 from ..tap.folder import Folder, prepare
-from ..tap.record import Loss
-from ..tap.recorder import LOST_AUDIT, Recorder
+from ..tap.record import LOST_AUDIT, Loss
+from ..tap.recorder import Recorder
 from ..tap.settings import Settings
 from . import op, support
 from .caches import Caches

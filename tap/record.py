@@ -120,6 +120,7 @@ class Loss:
 
 
 LOST_STEP = "the whole step"
+LOST_AUDIT = "an audit of the cache"
 LOST_DUMP = "a dump"  # the one loss that takes nothing from a report
 
 

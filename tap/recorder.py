@@ -15,13 +15,12 @@ from .frame import Arrival, Frame
 from .ledger.auditor import Auditor
 from .ledger.keeper import Keeper
 from .losses import Losses
-from .record import LOST_STEP, Header
+from .record import LOST_AUDIT, LOST_STEP, Header
 from .rows import Batch, Plan, Roster
 from .settings import Settings
 from .writer import Writer
 
 P = ParamSpec("P")
-LOST_AUDIT = "an audit of the cache"
 
 
 class Recorder:
@@ -127,10 +126,10 @@ class Recorder:
     def close_rows(self, reqs: Iterable[str] | None) -> None:
         """Between steps: a last look at the cache rows of requests that have ended, or with None, of all."""
         if self._writer and (entry := self.auditor.close_rows(reqs)):
-            if numbers := self.capture.send()[0]:
+            if entry.audited and (numbers := self.capture.send()[0]):
                 self._writer.submit_aside(self._step, entry, numbers)
             else:
-                self.auditor.pass_over(entry)
+                self.submit_line(entry.unseen(self._step).encode, LOST_AUDIT)
 
     def submit_line(self, make: Callable[[], bytes], lost: str = "a record") -> None:
         """Writes a line after the last step's. `make` runs on the writer's thread, and may wait for the device."""

@@ -20,7 +20,7 @@ from .ledger.entry import Entry
 from .ledger.keeper import Keeper
 from .losses import Losses
 from .prefixes import Prefixes
-from .record import LOST_DUMP, LOST_STEP, Header, Step
+from .record import LOST_AUDIT, LOST_DUMP, LOST_STEP, Header, Step
 from .rows import Roster
 from .splits import SplitWatch
 
@@ -48,7 +48,7 @@ class Writer:
 
     def submit_aside(self, step: int, entry: Entry, numbers: Parcel) -> None:
         write = partial(self._write_aside, step, entry, numbers)
-        self._jobs.put(partial(self._handle, write, step, "an audit of the cache", [numbers]))
+        self._jobs.put(partial(self._handle, write, step, LOST_AUDIT, [numbers]))
 
     def submit_line(self, step: int, make: Callable[[], bytes], lost: str) -> None:
         self._jobs.put(partial(self._handle, lambda: self._write_after(step, make()), step, lost, []))

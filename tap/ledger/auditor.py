@@ -86,7 +86,7 @@ class Auditor:
                 self._close(group, np.array(spans), 0 if blind else most, aside)
         for seat in leaving:
             self._release(seat)
-        return aside if aside.audited else None
+        return aside if aside.audited or aside.unaudited else None
 
     def admit(self, holding: Holding) -> None:
         for seat in {self._tables.seats.get(holding.req), holding.seat if self._tables.reqs[holding.seat] else None}:
@@ -129,7 +129,7 @@ class Auditor:
 
     def open_step(self) -> None:
         if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes
-            self._entry, self._out_of_step = Entry(unaudited=self._entry.unaudited), True
+            self._entry, self._out_of_step = Entry(), True
         self._undelivered = True
 
     def begin(self, batch: Batch) -> None:
@@ -141,13 +141,8 @@ class Auditor:
             self._out_of_step = False
             entry.layout, entry.changes = self._layout, self._tables.snapshot()
         self._undelivered = not delivered
-        self._entry.unaudited = 0 if delivered else entry.unaudited
         self._tables.ends[batch.seats] = batch.computed + batch.counts
         return entry if self._layout.policies else None
-
-    def pass_over(self, aside: Entry) -> None:
-        """A last look that could not be sent."""
-        self._entry.unaudited += aside.unaudited + sum(len(rows.slots) for rows in aside.audited.values())
 
     def _release(self, seat: int) -> None:
         self._tables.release(seat)
@@ -170,7 +165,7 @@ class Auditor:
         seats, starts, lengths = spans.T
         total = int(lengths.sum())
         rows = self._rows(group, seats, starts, lengths, np.arange(min(total, most)))
-        (aside if len(rows.slots) else self._entry).unaudited += total - min(total, most)
+        aside.unaudited += total - min(total, most)
         if len(rows.slots):
             if not aside.audited:
                 self._capture.begin_aside()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..events import Audit, Tally
 from .tables import Changes, Policy, Rows
 
 
@@ -28,5 +29,9 @@ class Entry:
     layout: Layout | None = None  # start again from nothing, with this layout
     audited: dict[int, Rows] = field(default_factory=dict)  # for each group, the rows of `audited<group>`
     table_starts: dict[int, int] = field(default_factory=dict)  # the first column of `table<group>`
-    unaudited: int = 0
-    waiting: int = 0
+    unaudited: int = 0  # rows that a last look had to leave out
+    waiting: int = 0  # live rows that a step did not read again
+
+    def unseen(self, step: int) -> Audit:
+        """The record of a last look that could not be taken or judged."""
+        return Audit(step, Tally(unaudited=self.unaudited + sum(len(rows.slots) for rows in self.audited.values())))

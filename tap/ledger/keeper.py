@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..events import Audit, Tally
+from ..events import Audit
 from ..losses import Losses
 from ..mixing import Hashes
 from ..prefixes import Prefixes
@@ -33,9 +33,9 @@ class Keeper:
         except Exception as error:
             self._losses.add(step.step, "the cache ledger", error)
         self._ask_for_snapshot()
-        return Audit(step.step, Tally(unaudited=entry.unaudited))
+        return Audit(step.step)
 
     def aside(self, step: int, entry: Entry, got: Arrays) -> Audit:
         if self._ledger and step == self._step:
             return self._ledger.aside(step, entry, got)
-        return Audit(step, Tally(unaudited=entry.unaudited + sum(len(rows.slots) for rows in entry.audited.values())))
+        return entry.unseen(step)

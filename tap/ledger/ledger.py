@@ -32,7 +32,7 @@ class Ledger:
 
     def step(self, step: Step, batch: Batch, entry: Entry, got: Arrays, keys: Hashes, prefixes: Prefixes) -> Audit:
         """`keys` has an entry for each token."""
-        tally = Tally(unaudited=entry.unaudited, waiting=entry.waiting)
+        tally = Tally(waiting=entry.waiting)
         if prefixes.vague:
             keys = keys * np.array([req not in prefixes.vague for req in step.reqs])[step.owners]
         events = self._apply(entry.changes, step, is_snapshot=entry.layout is not None)

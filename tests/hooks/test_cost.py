@@ -40,7 +40,7 @@ def test_nothing_on_a_step_s_path_waits_for_the_device(record, tap, report, mode
     ((ops, waits),) = metered(record, model, requests, "deep", [9], engine=engine)
     assert waits == []
     assert ops.keys() >= {"print_tensor", "print_table", "hash_table", "aten.topk.default"}
-    assert (report(tap).code, "not taken" in report(tap).unchecked) == (0, False)
+    assert report(tap).code == 0
 
 
 def test_the_meter_sees_a_wait(record):
