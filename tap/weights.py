@@ -42,8 +42,9 @@ class Weighing:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         weighing = build(cls, fields[KEY])
-        if not all(type(size) is int for tensor in weighing.tensors for size in tensor.shape):
-            raise ValueError("a `shape` is not a list of integers")
+        for shape in (tensor.shape for tensor in weighing.tensors):
+            if len(shape) > 16 or not all(type(size) is int and 0 <= size < 1 << 48 for size in shape):
+                raise ValueError("a `shape` is not a list of sizes")
         return weighing
 
     def encode(self, step: int) -> bytes:

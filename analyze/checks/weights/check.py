@@ -26,7 +26,7 @@ class LiveWeights(Check[Step]):
         super().__init__(context)
         self._headers, self._db = context.run.headers, context.scratch.db
         self._db.execute("CREATE TABLE weighings (pp, tp, version, rank, hashes, PRIMARY KEY (pp, tp, version))")
-        self._new: dict[int, tuple[int, Weighing]] = {}  # by rank, with the step that it follows
+        self._new: dict[int, Weighing] = {}  # by rank, until a step uses it
         self._current: dict[int, Weighing] = {}
         self._said: set[tuple[str, str]] = set()
         self._unread: set[str] = set()
@@ -34,14 +34,13 @@ class LiveWeights(Check[Step]):
         self._changes = 0
 
     def see_aside(self, aside: Aside) -> None:
-        self._new[aside.rank] = aside.step, aside.parse(Weighing.from_json)
+        self._new[aside.rank] = aside.parse(Weighing.from_json)
 
     def see(self, moment: Moment[Step]) -> None:
         self._wanted = self._wanted or any(self.context.req in req for req in moment.lead.reqs)
         if not self._new or not (due := [rank for rank in moment.records if rank in self._new]):
             return
-        step = min(self._new[rank][0] for rank in due) + 1
-        new = {rank: self._new.pop(rank)[1] for rank in due}
+        step, new = moment.step, {rank: self._new.pop(rank) for rank in due}
         changes = {rank: Change(self._current[rank], new[rank]) for rank in new if rank in self._current}
         self._current |= new
         # A rank that the update never reached still has its old record, and its steps still have the old count.
