@@ -49,8 +49,9 @@ def test_faults_among_drafts(record, tap, report, stages):
     assert fine.rows["positions"] > fine.rows["fed"] >= 18 + 15
 
 
-def test_replicas_with_different_batches(tmp_path, report):
-    """An MoE model, whose idle replica runs dummy steps while the other serves."""
+@pytest.mark.parametrize("model", ["mistral", "moe"])
+def test_replicas_with_different_batches(tmp_path, report, model):
+    """Dense replicas all believe that they are the first. An idle MoE replica runs dummy steps."""
     from fixtures import models
 
     def complete(replica, name, prompt):
@@ -58,9 +59,9 @@ def test_replicas_with_different_batches(tmp_path, report):
         headers = {"X-data-parallel-rank": str(replica), "X-Request-Id": name}
         return server.call(port, "/v1/completions", body, headers)["choices"][0]["token_ids"]
 
-    flags = [*server.flags_for(models.save("moe", tmp_path)), "--enforce-eager", "--api-server-count=1"]
+    flags = [*server.flags_for(models.save(model, tmp_path)), "--enforce-eager", "--api-server-count=1"]
     flags += ["--data-parallel-size=2", "--data-parallel-address=127.0.0.1"]
-    env = {"VLLM_TAP": "1"} | faults.environment([Fault("no_slot", "victim")])
+    env = {"VLLM_TAP": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"} | faults.environment([Fault("no_slot", "victim")])
     with server.serve(tmp_path, flags, env) as port, ThreadPoolExecutor(3) as pool:
         alone = complete(0, "twin-a", PROMPT)
         crowded, *_ = pool.map(complete, [1, 1, 0], ["twin-b", "x", "y"], [PROMPT, [1] * 40, [2, 3]])
