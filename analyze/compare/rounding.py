@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...tap.noise import coarsest
+from ..diff.align import RESCALED
 from ..diff.departures import Evidence
 from ..diff.floor import Floor, Precision
 from ..diff.measure import SPIKY, Distances, relative
@@ -33,7 +34,9 @@ def precision_of(a: Dump, b: Dump) -> Precision | None:
 def against_noise(rows: Rows, measures: list[Measure], pos: int, precision: Precision) -> tuple[list[Measure], bool]:
     """The measures, marked from the first that leaves the noise, and whether that is certain."""
     checkpoints = [rows.checkpoint(each.checkpoint) for each in measures]
-    checkpoints = [replace(c, discrete=True) if m.integer else c for c, m in zip(checkpoints, measures, strict=True)]
+    checkpoints = [
+        replace(c, discrete=m.integer or c.name.endswith(RESCALED)) for c, m in zip(checkpoints, measures, strict=True)
+    ]
     floor, zero = Floor.of(_distances(measures), checkpoints, np.array([pos]), precision), np.zeros(1, np.int64)
     noise, times, erratic = floor.noise[0], floor.error[0] / floor.noise[0], floor.erratic[0]
     measures = [replace(each, noise=own, above=False) for each, own in zip(measures, noise.tolist(), strict=True)]

@@ -11,6 +11,9 @@ from ...tap.record import Checkpoint, Flags, Ints
 from .cells import Cells
 from .recording import Recording, Rows
 
+# These are fp8 over a power of two, which rounding can halve or double.
+RESCALED = (".idx.q", ".idx.weights", ".idx.kv")
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -40,11 +43,10 @@ class Alignment:
 
     @cached_property
     def checkpoints(self) -> list[Checkpoint]:
-        """Those that both runs have, in the bad run's order."""
+        """Those that both runs have and can compare, in the bad run's order."""
         shared = [each for each in self.bad.layout.checkpoints if each.name in self.good.layout.places]
-        if self.good.header.speculative or self.bad.header.speculative:  # a convolution's state then holds drafts
-            return [each for each in shared if not each.name.endswith(".conv")]
-        return shared
+        drafts = self.good.header.speculative or self.bad.header.speculative  # a convolution's state holds them
+        return [each for each in shared if not each.name.endswith(RESCALED + (".conv",) * drafts)]
 
     @cached_property
     def rows(self) -> Rows:

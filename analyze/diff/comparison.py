@@ -10,7 +10,7 @@ from ...tap.record import Flags
 from .align import Alignment
 from .departures import Departure, Evidence
 from .floor import Floor, Precision
-from .layouts import other_layouts, same_code
+from .layouts import other_layouts
 from .measure import Distances, Matrix
 from .vectors import Vectors, sharpen
 
@@ -33,7 +33,7 @@ class Comparison:
         vectors = Vectors(pairs.good), Vectors(pairs.bad)
         sharpen(distances, pairs, *vectors)
         floor = Floor.of(distances, checkpoints, rows["pos"], precision, gap)
-        layouts = {} if same_code(*headers) else other_layouts(floor, checkpoints)
+        layouts = {} if precision.same_code else other_layouts(floor, checkpoints)
         if layouts:
             distances.apart[:, [place for places in layouts.values() for place in places]] = np.nan
             floor = Floor.of(distances, checkpoints, rows["pos"], precision, gap)

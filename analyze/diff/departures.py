@@ -95,7 +95,13 @@ class Evidence:
         """The rows whose later checkpoints the departure accounts for."""
         starts = np.full(self.reqs.max() + 1, np.iinfo(np.int64).max)
         np.minimum.at(starts, self.reqs[departure.pairs], self.positions[departure.pairs])
-        if len(np.unique(self.reqs[departure.pairs])) > 1:  # it is no one request's, so it reaches the rest too
+        # It may have begun in rows that lack the checkpoint, as most rows lack a recurrent state.
+        cleared = (self.positions < starts[self.reqs]) & ~np.isnan(self.floor.error[:, departure.place])
+        reached = np.unique(self.reqs[departure.pairs])
+        after = np.zeros_like(starts)
+        np.maximum.at(after, self.reqs[cleared], self.positions[cleared] + 1)
+        starts[reached] = after[reached]
+        if len(reached) > 1:  # it is no one request's, so it reaches the rest too
             starts[:] = starts.min()
         return np.asarray(self.positions >= starts[self.reqs])
 

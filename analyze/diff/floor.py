@@ -21,6 +21,7 @@ _AFTER_A_ROUTER = 0.06
 _PER_POSITION = 1e-7  # RoPE's angles are float32 products, and two formulas for a frequency round differently
 _MOST_GROWTH = 16  # times the minimum. Without a limit, an error that grows slowly would raise its own floor forever.
 _MOST_HIDDEN_LAYERS = 3
+_ON_ONE_ROW = (".mlp.in", ".moe.route", ".mlp.out", ".resid")
 _MILD_KEY = 10  # attention's scores, and so their rounding, grow as the square of larger keys
 
 
@@ -31,11 +32,13 @@ class Precision:
     dtype: str  # the coarsest in either
     moe: bool = False
     quantized: bool = False
+    same_code: bool = False  # so that an exact tie falls the same way
 
     @classmethod
     def of(cls, *headers: Header) -> Self:
         dtype = coarsest(*((each.dtype, each.engine.get("cache_dtype"), each.device) for each in headers))
-        return cls(dtype, any(each.moe for each in headers), any(each.quantized for each in headers))
+        alike = all(_code(each) == _code(headers[0]) for each in headers)
+        return cls(dtype, any(each.moe for each in headers), any(each.quantized for each in headers), alike)
 
     @property
     def flips_routes(self) -> bool:
@@ -61,7 +64,7 @@ class Precision:
 
 @dataclass(frozen=True)
 class Floor:
-    error: Matrix  # the distance, less what storing the sketches can add. NaN for ids, which have no distance.
+    error: Matrix  # the distance, less what storing the sketches can add. NaN for ids that rounding may flip.
     growth: Matrix  # no larger than the error
     noise: Matrix
     # Where rounding can hit one row hard: a few neurons make a massive activation, or a route flips.
@@ -82,24 +85,44 @@ class Floor:
         rounding grows by degrees, and a fault jumps.
         """
         error = (distances.apart - ~distances.exact * np.float32(STORAGE_ERROR)).clip(min=0)
-        error[:, [checkpoint.discrete for checkpoint in checkpoints]] = np.nan
-        least = np.add.outer(positions * _PER_POSITION, precision.minimum(checkpoints)).astype(np.float32)
-        upstream = np.zeros_like(error)
-        upstream[:, 1:] = np.fmax.accumulate(error[:, :-1], 1)
-        for place in np.flatnonzero([each.name.endswith(".kv") for each in checkpoints[:-1]]):
-            sharpened = precision.rounding * np.square(distances.peak[:, place].clip(max=1e6) / _MILD_KEY)
-            upstream[:, place + 1] = np.fmax(upstream[:, place + 1], sharpened)
-        noise = np.fmax(least, np.minimum(upstream, least * _MOST_GROWTH))
+        settled, routed = _settled(distances.apart, checkpoints), precision.after_a_router(checkpoints)
+        error[np.array([each.discrete for each in checkpoints], bool) & ~(settled & precision.same_code)] = np.nan
+        minimum = np.where(settled, precision.rounding, precision.minimum(checkpoints)).astype(np.float32)
+        least = minimum + (positions[:, None] * _PER_POSITION).astype(np.float32)
+        noise = np.fmax(
+            least, np.minimum(_inherited(error, distances.peak, checkpoints, precision), least * _MOST_GROWTH)
+        )
         if gap is not None:
             known = np.isfinite(gap) & ~np.isnan(error)
             medians = np.array([np.median(own[ok]) if ok.any() else 0 for own, ok in zip(gap.T, known.T, strict=True)])
             measured = np.maximum(np.maximum(np.where(known, gap, 0), medians.astype(np.float32)), least)
             # The engine's routes flip on other rows than the reference's do.
-            unknown = ~known.any(0) | precision.after_a_router(checkpoints)
-            noise = np.where(unknown, np.maximum(measured, noise), measured)
-        return cls(
-            error, distances.growth.clip(-error, error), noise, distances.spiky | precision.after_a_router(checkpoints)
-        )
+            noise = np.where(~known.any(0) | routed, np.maximum(measured, noise), measured)
+        return cls(error, distances.growth.clip(-error, error), noise, distances.spiky | (routed & ~settled))
+
+
+def _code(header: Header) -> object:
+    return header.versions, header.sizes.tp, [header.engine.get(key) for key in ("model_class", "attention_backend")]
+
+
+def _inherited(error: Matrix, peaks: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision) -> Matrix:
+    """The rounding that each checkpoint takes over from those before it."""
+    inherited = np.zeros_like(error)
+    inherited[:, 1:] = np.fmax.accumulate(error[:, :-1], 1)
+    for place in np.flatnonzero([each.name.endswith(".kv") for each in checkpoints[:-1]]):
+        sharpened = precision.rounding * np.square(peaks[:, place].clip(max=1e6) / _MILD_KEY)
+        inherited[:, place + 1] = np.fmax(inherited[:, place + 1], sharpened)
+    return inherited
+
+
+def _settled(apart: Matrix, checkpoints: Sequence[Checkpoint]) -> Flags:
+    """Where no flipped route is to blame: the row, its routes included, is bit-identical up to an op on it alone."""
+    settled = np.zeros(apart.shape, bool)
+    if any(each.name.endswith(".moe.route") for each in checkpoints):
+        settled[:, 1:] = np.fmax.accumulate(apart[:, :-1], 1) == 0
+        routes = [at for at, each in enumerate(checkpoints[:-1]) if each.name.endswith(".moe.route")]
+        settled[:, np.add(routes, 1, dtype=int)] &= ~np.isnan(apart[:, routes])
+    return settled & np.array([each.name.endswith(_ON_ONE_ROW) for each in checkpoints], bool)
 
 
 def _layers_crossed(checkpoints: Sequence[Checkpoint]) -> Floats:

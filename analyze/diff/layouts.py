@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tap.record import Checkpoint, Header
+from ...tap.record import Checkpoint
 from .floor import Floor
 
 # What every implementation has to agree on, unlike the tensors inside a block.
@@ -16,17 +16,6 @@ _FAR_OFF = 0.1
 _LOUD = 3  # times the floor, for the median row
 _QUIET = 2
 _GROWTH = 8  # what rounding can add on the way to a witness
-
-
-def same_code(a: Header, b: Header) -> bool:
-    def code(header: Header) -> object:
-        return (
-            header.versions,
-            header.sizes.tp,
-            [header.engine.get(key) for key in ("model_class", "attention_backend")],
-        )
-
-    return code(a) == code(b)
 
 
 def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list[int]]:

@@ -112,7 +112,12 @@ def _left_out(comparison: Comparison, unpaired: str) -> list[Coverage]:
         if lone := [
             f"{part} ({n})" if n > 1 else part for part, n in parts.items() if part not in comparison.other_layouts
         ]:
-            spots.append(("checkpoints", f"{listed(lone, 12)}, for which only {side.label} has a whole row"))
+            spots.append(
+                (
+                    "checkpoints",
+                    f"{listed(lone, 12)}, which {side.label} has, and the other lacks or holds in another form",
+                )
+            )
     if comparison.other_layouts:
         why = "the two lay it out differently in every layer, and agree on what follows from it"
         spots.append(("checkpoints", f"{listed(comparison.other_layouts)}: {why}"))

@@ -15,6 +15,7 @@ from .floor import STORAGE_ERROR
 
 _ELEVATED = 2  # times the floor
 _LIKE_A_FLIP = 0.15
+_TIES_IN_FLOAT32 = 2e-4  # of routers' choices, with room to spare: float32's rounding over the gap among 256 experts
 
 
 def located(comparison: Comparison, pair: int, at: Checkpoint | None = None) -> dict[str, Any]:
@@ -43,6 +44,9 @@ def departure_finding(comparison: Comparison, departure: Departure, kind: str) -
         _extent(comparison, place, out),
         _one_copy(comparison, first, out),
     ]
+    if checkpoint.discrete and _as_rare_as_ties(comparison, departure):
+        message = f"{sentences[0]} So few are a near tie, and what follows from it is not judged."
+        return Finding("route_flip", "note", "a row took other experts", message, last_good=last_good, **where)
     partner = pairs.good_rows[first]
     return Finding(
         kind,
@@ -90,6 +94,12 @@ def _at_its_route(comparison: Comparison, departure: Departure) -> Departure:
         if (comparison.distances.apart[departure.pairs, place] > 0).all():
             return Departure(place, departure.pairs)
     return departure
+
+
+def _as_rare_as_ties(comparison: Comparison, departure: Departure) -> bool:
+    rounded = (comparison.distances.apart[departure.pairs, : departure.place] > 0).any(1).all()
+    choices = comparison.compared[:, [each.discrete for each in comparison.pairs.checkpoints]].sum()
+    return bool(rounded and len(departure.pairs) <= _TIES_IN_FLOAT32 * choices)
 
 
 def _elevated(comparison: Comparison, departure: Departure) -> Ints:

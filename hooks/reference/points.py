@@ -15,11 +15,11 @@ from .patches import wrap
 
 # Given a checkpoint's name, and a function that makes its [batch, tokens, ...] tensor or None.
 Take = Callable[[str, Callable[[], Tensor | None]], None]
+Pick = Callable[[Any], Tensor | None]
 
 FINAL = Checkpoint("final")
 LOGITS = Checkpoint("logits", masked=True)
 ROTATED = ("attn.q", "attn.k", "kv")  # these hold the position itself, and not just distances between positions
-_ROUTE = "moe.experts"
 
 
 class Points:
@@ -32,7 +32,8 @@ class Points:
         self._attending: dict[nn.Module, int] = {}
         self._tokens = 0
         self._appends = True
-        self._edge(anatomy.layers[0].module, Checkpoint("embed"), entering=True)
+        if level == "deep":
+            self._hook(anatomy.layers[0].module, Checkpoint("embed"), _embedding, entering=True)
         for layer in anatomy.layers:
             self._layer(layer)
         self.checkpoints += [FINAL, LOGITS]
@@ -52,6 +53,8 @@ class Points:
             self.uncovered.append(Uncovered(f"L{layer.index}", why, layer.index))
         elif layer.latent:
             self._watch_latent(layer.mixer, at("kv"))
+            if self._level != "light" and (projection := getattr(layer.mixer, "o_proj", None)) is not None:
+                self._hook(projection, at("mla.out"), first_activation, entering=True)
         else:
             self._attending[layer.mixer] = layer.index
             heads = getattr(self._config, "num_attention_heads", None)
@@ -60,19 +63,21 @@ class Points:
             self.checkpoints += [at(p, heads=n) for p, n in parts.items() if p == "kv" or self._level != "light"]
         self._edge(layer.mixer, at("attn.out"))
         self._edge(layer.mlp, at("mlp.in"), entering=True)
-        self._edge(layer.router, at("moe.router"), pick=_router_logits)
-        self._edge(layer.router, at(_ROUTE, discrete=True), pick=_route)
+        if layer.router is not None and self._level != "light":
+            self._hook(layer.router, at("moe.router"), _router_logits)
+            self._hook(layer.router, at("moe.route", discrete=True), _route)
         self._edge(layer.mlp, at("mlp.out"))
         self._edge(layer.module, at("resid"))
 
-    def _edge(self, module: Any, checkpoint: Checkpoint, *, entering: bool = False, pick: Any = None) -> None:
-        if self._level != "deep" or module is None:
-            return
+    def _edge(self, module: Any, checkpoint: Checkpoint, *, entering: bool = False) -> None:
+        if self._level == "deep" and module is not None:
+            self._hook(module, checkpoint, first_activation, entering)
 
+    def _hook(self, module: Any, checkpoint: Checkpoint, pick: Pick, entering: bool = False) -> None:
         def hook(_: nn.Module, args: tuple[Any, ...], last: Any) -> None:
             # `last` is the keyword arguments on the way in, and the output on the way out.
             values = (last.get("hidden_states"), *args) if entering else last
-            self._take(checkpoint.name, partial(pick or first_activation, values))
+            self._take(checkpoint.name, partial(pick, values))
 
         self.checkpoints.append(checkpoint)
         register = partial(module.register_forward_pre_hook, with_kwargs=True)
@@ -126,6 +131,12 @@ class Points:
 def first_activation(values: Any) -> Tensor | None:
     candidates = values.values() if isinstance(values, dict) else values if isinstance(values, tuple) else (values,)
     return next((v for v in candidates if isinstance(v, Tensor) and v.is_floating_point() and v.dim() > 1), None)
+
+
+def _embedding(values: Any) -> Tensor | None:
+    """With hyper-connections, each of the first layer's streams is a copy of it."""
+    hidden = first_activation(values)
+    return hidden[:, :, 0] if hidden is not None and hidden.dim() == 4 and hidden.shape[2] < hidden.shape[3] else hidden
 
 
 def _router_logits(output: Any) -> Tensor | None:

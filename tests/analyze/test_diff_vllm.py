@@ -1,5 +1,7 @@
 """`diff` and `reference` on real vLLM: healthy runs are clean, and a fault that hits all rows gets its layer."""
 
+import re
+
 import pytest
 
 from fixtures.engines import Engines, Request
@@ -130,7 +132,22 @@ def test_every_family_matches_its_reference(engines, tap, report, model, level, 
     result = report("reference", tap)
     assert (result.code, result.faults, result.rows["rows"]) == (0, [], 24)
     assert "lay it out" not in result.unchecked
-    assert "kv" not in result.unchecked
+    assert not re.search(r"\b(kv|resid|moe.route)\b", result.unchecked)
+
+
+def test_a_recurrent_layer_is_named_at_light_although_few_rows_have_its_state(engines, tmp_path, report):
+    asked = [Request("one", list(range(40, 52)), {"max_tokens": 3})]
+    serve(engines, tmp_path / "good", "gdn", "light", asked)
+    serve(
+        engines,
+        tmp_path / "bad",
+        "gdn",
+        "light",
+        asked,
+        setup=Flaw("scale", "layers.0.linear_attn.in_proj_ba", 2).setup,
+    )
+    assert report("diff", tmp_path / "good", tmp_path / "bad").first("checkpoint") == ("L0.state",)
+    assert report("reference", tmp_path / "bad").first("checkpoint") == ("L1.kv",)
 
 
 def test_glm5next_matches_its_reference(tmp_path, tap, report):
@@ -138,6 +155,7 @@ def test_glm5next_matches_its_reference(tmp_path, tap, report):
         serve(engines, tap, "kda", asked=[Request("one", list(range(40, 52)), {"max_tokens": 3})])
     result = report("reference", tap)
     assert (result.code, result.faults, result.rows["rows"]) == (0, [], 14)
+    assert not re.search(r"lay it out|resid|embed", result.unchecked)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""What `probe` says of a server that it cannot use. tests/test_walkthrough.py runs it against `vllm serve`."""
+"""`probe` on a healthy server, and on servers that it cannot use. tests/test_walkthrough.py has it find a fault."""
 
 import json
 import socket
@@ -49,6 +49,26 @@ def refusal(cli):
         return result.err
 
     return run
+
+
+@pytest.mark.vllm
+def test_a_healthy_server_is_clean_each_time(tmp_path, tap, cli, report, monkeypatch):
+    from fixtures import models
+    from fixtures import server as real
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    flags = [*real.flags_for(models.save("mistral", tmp_path)), "--enforce-eager", "--tensor-parallel-size=2"]
+    with real.serve(tmp_path, flags, {"VLLM_TAP": "1", "VLLM_TAP_DIR": str(tap)}) as port:
+        command = ["probe", f"http://127.0.0.1:{port}/v1", tap, "--tokens", ",".join(map(str, range(40)))]
+        text, result = cli(*command, "--max-tokens", 3), report(*command, "--max-tokens", 20)
+    assert (text.code, text.out.startswith("CLEAN")) == (0, True), text.out + text.err
+    assert (result.code, result.rows["replay"], result.rows["pairs"] >= 19) == (0, 2 * 19, True)
+    admitted = [
+        each
+        for line in (tap / "tap-rank0.jsonl").read_text().splitlines()
+        for each in json.loads(line).get("admitted", ())
+    ]
+    assert [each["cached"] for each in admitted if "replay" in each["req"]] == [0, 0, 0]
 
 
 def test_an_untapped_server(server, tap, refusal):

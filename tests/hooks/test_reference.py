@@ -155,3 +155,38 @@ def test_a_reference_that_cannot_be_used_is_named(plain, tmp_path, cli):
     assert cli("reference", plain(), "--req", "nobody").code == 3
     matched = cli("reference", plain(), "--model", tmp_path / "whole")
     assert (matched.code, "prompt: 5 9 200 17" in matched.out) == (0, True)
+
+
+def reroute(model, rows):
+    """Sends some rows of the second layer to other experts, and leaves the router's logits alone."""
+
+    def hook(module, args, output):
+        output[2][rows] = (output[2][rows] + 1) % 4
+
+    model.model.layers[1].mlp.gate.register_forward_hook(hook)
+    return model
+
+
+def test_routes_in_sixteen_bits(tmp_path, report):
+    lines = [list(range(3, 200, 3))]
+    exact, rounded, one, every = (
+        one_by_one(model, tmp_path / str(n), lines)
+        for n, model in enumerate(
+            [build("moe"), *(reroute(build("moe").bfloat16(), rows) for rows in ([], [20], slice(None)))]
+        )
+    )
+    assert (report("diff", exact, rounded).code, "route_flip" in report("diff", exact, one).kinds) == (0, True)
+    assert report("diff", exact, one).code == 0  # after rounding, it cannot be told from a tie
+    assert report("diff", rounded, one).first("severity", "checkpoint", "pos") == ("fault", "L1.moe.route", 20)
+    assert report("diff", exact, every).first("severity", "checkpoint") == ("fault", "L1.moe.route")
+
+
+@pytest.mark.parametrize(("lines", "severity"), [(1, "fault"), (24, "note")])
+def test_one_flipped_route_in_float32_is_a_tie_only_among_many(tmp_path, report, lines, severity):
+    ids = torch.randint(256, (lines, 120), generator=torch.Generator().manual_seed(0))
+    models = build("moe"), reroute(build("moe"), [20])
+    models[1].set_attn_implementation("eager")  # which rounds differently
+    for name, model in zip("ab", models, strict=True):
+        with record(model, tmp_path / name), torch.no_grad():
+            model(ids)
+    assert report("diff", tmp_path / "a", tmp_path / "b").first("severity", "checkpoint") == (severity, "L1.moe.route")
