@@ -8,6 +8,7 @@ from tests.toy import NAMES, TWINS, Ask, Toy, record, scale
 
 WHERE = ("kind", "severity", "step", "req", "checkpoint", "last_good")
 APART = (Ask("one", steps=5), Ask("two", start=20, steps=5), Ask("filler", (9,), steps=30))
+IN_TURN = APART[:2]  # on an idle server, so the second starts in step 6
 BF16 = {"dtype": "bfloat16"}
 BLIND = {"level": "light", "uncovered": [Uncovered("L0", "not read", 0)]}
 
@@ -75,6 +76,11 @@ def test_two_twins_may_leave_it_open(tap, report):
         (APART, 22, 4, {"moe": True}, "note"),
         (APART, 22, 4, {"quantized": True}, "note"),
         (APART, 22, torch.nan, {"moe": True}, "fault"),
+        (IN_TURN, 6, 1.02, {"moe": True}, "fault"),
+        (IN_TURN, 8, 1.02, {"moe": True}, "fault"),
+        (IN_TURN, 8, 1.1, {"moe": True} | BF16, "note"),
+        (IN_TURN, 8, 1.05, {"quantized": True}, "note"),
+        (IN_TURN, 8, 1.5, {"quantized": True}, "fault"),
     ],
 )
 def test_what_counts_as_rounding(tap, report, asks, step, factor, head, severity):
@@ -85,6 +91,16 @@ def test_what_counts_as_rounding(tap, report, asks, step, factor, head, severity
 
 def test_what_moe_leaves_unjudged_is_listed(tap, report):
     assert "MoE route" in report(record(tap, APART, scale(4, 22, "two", "L1.kv"), head={"moe": True})).unchecked
+
+
+def test_no_route_explains_a_split_in_the_first_mixer(tap, report):
+    result = report(record(tap, APART, scale(1.1, 22, "two", "L0.kv"), head={"moe": True}))
+    assert result.first("severity", "req", "checkpoint") == ("fault", "two", "L0.kv")
+
+
+def test_a_route_may_flip_in_a_repeated_batch_once_rounding_has_begun(tap, report):
+    drift = scale(1.0001, 7, "two", "L2.kv"), scale(4, 8, "two", "L1.kv")
+    assert report(record(tap, IN_TURN, *drift, head={"moe": True})).code == 0
 
 
 def test_rounding_that_grows_is_no_fault_and_hides_none(tap, report):

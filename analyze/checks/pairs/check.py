@@ -15,6 +15,7 @@ from ...stream import Moment
 from ..base import Check, Context, Reported
 from . import origin
 from .blame import blame
+from .bounds import Bounds
 from .comparison import Comparison, Twin
 from .index import Batch, First, Index
 from .wording import split_finding
@@ -28,7 +29,9 @@ class Pairs(Check[Step]):
         self._headers = context.run.headers
         self._order = context.order
         self._index = Index(context)
+        self._bounds = Bounds(next(iter(self._headers.values())), self._order)
         self._lineage = Lineage()
+        self._abreast: dict[str, tuple[str, int]] = {}  # the earlier twin and the position of a request's last match
         self._reported = Reported()
         self._recent: deque[Batch] = deque(maxlen=4)
         self._identical = self._unkeyed = 0
@@ -43,6 +46,8 @@ class Pairs(Check[Step]):
         self._reported.update(moment)
         batch = Batch.of(moment.records)
         lead = batch.lead
+        for req in lead.finished:
+            self._abreast.pop(req, None)
         marks = self._lineage.advance(lead, batch.digests)
         self._unkeyed += int(np.count_nonzero((lead.keys == 0) & self.context.wanted(lead)[lead.row_owners]))
         comparisons: list[Comparison] = []
@@ -54,7 +59,7 @@ class Pairs(Check[Step]):
             else:
                 new_rows.append(spokesman)
         if comparisons:
-            self._judge(comparisons, Noise.of(next(iter(self._headers.values())), lead.weights))
+            self._judge(comparisons)
         self._index.add(moment, batch, [(row, self._is_broken(batch.req(row))) for row in new_rows])
         self._recent.append(batch)
 
@@ -67,10 +72,10 @@ class Pairs(Check[Step]):
         unchecked = [Coverage("twin_rows", False, reason=spot) for spot in spots]
         return [Coverage.of("pairs", self.rows, detail, otherwise), *unchecked]
 
-    def _judge(self, comparisons: list[Comparison], noise: Noise) -> None:
+    def _judge(self, comparisons: list[Comparison]) -> None:
         # The earliest checkpoint first, as a request's later rows inherit a difference through attention.
-        judged = [(origin.culprit(pair, noise), pair) for pair in comparisons]
-        for place, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
+        judged = [(*self._bounds.judge(pair), pair) for pair in comparisons]
+        for place, noise, pair in sorted(judged, key=lambda each: np.inf if each[0] is None else each[0]):
             self.context.draw(pair.second.pos, pair.apart, noise, pair.lockstep)
             if place is not None and not self._is_broken(pair.second.req):
                 pair, place = origin.earliest(pair, place, comparisons, noise)
@@ -83,9 +88,7 @@ class Pairs(Check[Step]):
         cohorts = defaultdict(list)
         for row in rows:
             cohorts[marks[row]].append(row)
-        # With a pipeline stage missing, a split may have begun out of sight and grown.
-        stages = {self._headers[rank].coords.pp for rank in batch.steps}
-        whole = stages == set(range(len(stages)))
+        whole = self._is_whole(batch)
         for row in rows[1:]:
             leader = cohorts[marks[row]][0]
             partner = rows[0] if leader == row else leader
@@ -102,11 +105,31 @@ class Pairs(Check[Step]):
         if not self._wanted(first.req, twin.req):
             return []
         if first.digest == int(twin.batch.digests[twin.row]):
+            self._abreast[twin.req] = first.req, twin.pos
             self._count_identical(first.req, first.step, twin)
             return []
         earlier = Twin(self._index.load(first.batch), first.row)
-        counted = self._compare(Comparison(earlier, twin, self._headers, self._order))
+        pair = Comparison(earlier, twin, self._headers, self._order, repeats=self._repeats(earlier, twin))
+        counted = self._compare(pair)
         return [] if first.suspect else counted
+
+    def _is_whole(self, batch: Batch) -> bool:
+        """With a pipeline stage missing, a split may have begun out of sight and grown."""
+        stages = {self._headers[rank].coords.pp for rank in batch.steps}
+        return stages == set(range(len(stages)))
+
+    def _repeats(self, earlier: Twin, twin: Twin) -> bool:
+        """As when a request is sent twice to an idle server. The same kernels then get the same numbers."""
+        then, now = earlier.batch.lead, twin.batch.lead
+        start = now.device_computed[now.row_owners[twin.row]]
+        other, pos = self._abreast.get(twin.req, (None, -1))
+        return bool(
+            (start == 0 or (other == earlier.req and pos >= start - 1))
+            and np.array_equal(then.tokens, now.tokens)
+            and np.array_equal(then.positions, now.positions)
+            and self._is_whole(twin.batch)
+            and next(iter(self._headers.values())).sizes.dp == 1  # replicas may pool their batches
+        )
 
     def _compare(self, pair: Comparison) -> list[Comparison]:
         """Counts and lists the comparison, and returns it if the rows differ."""

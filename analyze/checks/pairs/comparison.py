@@ -41,6 +41,7 @@ class Comparison:
     order: Order
     lockstep: bool = False
     outvoted: bool = False  # `second` stands against two or more that agree
+    repeats: bool = False  # `second` has the same batch as `first` had, and a bit-identical past
 
     @cached_property
     def counterparts(self) -> dict[int, int]:

@@ -14,7 +14,7 @@ def culprit(pair: Comparison, noise: Noise) -> int | None:
     flipped = next((int(place) for place in np.flatnonzero(differs) if pair.order.checkpoints[place].discrete), None)
     if flipped is None:
         return noise.culprit(pair.apart, pair.lockstep)
-    if pair.lockstep and not differs[:flipped].any():
+    if (pair.lockstep or pair.repeats) and not differs[:flipped].any():
         return flipped
     excused = (np.arange(len(differs)) >= flipped) & ~np.isinf(pair.apart)
     return noise.culprit(np.where(excused, np.nan, pair.apart), pair.lockstep)

@@ -1,0 +1,42 @@
+"""The bounds for one comparison. A run's caveat lifts them, but only where it can explain a split."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ....tap.noise import Noise
+from ....tap.record import Checkpoint, Header
+from ..order import Order
+from . import origin
+from .comparison import Comparison
+
+_AFTER_THE_MIXER = ("mlp", "moe", "resid")
+
+
+class Bounds:
+    def __init__(self, header: Header, order: Order) -> None:
+        self._header, self._dense = header, replace(header, moe=False)
+        self._plain = Noise.of(replace(self._dense, quantized=False))
+        self._before_routers = np.logical_and.accumulate([_precedes_routers(each) for each in order.checkpoints])
+
+    def judge(self, pair: Comparison) -> tuple[int | None, Noise]:
+        """The checkpoint at which the twins leave the noise, if they do, and the bounds that say so."""
+        weights = pair.second.batch.lead.weights
+        noise = Noise.of(self._header, weights)
+        if pair.repeats:
+            noise = replace(noise, onset=max(noise.tight, self._plain.onset))
+        place = origin.culprit(pair, noise)
+        if place is None and self._header.moe:
+            dense = Noise.of(self._dense, weights)
+            early = dense.culprit(np.where(self._before_routers, pair.apart, np.nan), lockstep=False)
+            if early is not None:
+                return early, dense
+        return place, noise
+
+
+def _precedes_routers(checkpoint: Checkpoint) -> bool:
+    """The first layer's mixer sees only embeddings, so no row's route can have changed it."""
+    if checkpoint.layer is None:
+        return checkpoint.name == "embed"
+    part = checkpoint.name.partition(".")[2]
+    return checkpoint.layer == 0 and not checkpoint.discrete and not part.startswith(_AFTER_THE_MIXER)
