@@ -56,6 +56,13 @@ def test_weights_alone_are_not_a_clean_report(tap, report):
     assert report(serve(tap, header(), [NORM]), "--req", "nobody").code == 3
 
 
+def test_weights_that_are_not_finite_need_no_request(tap, report):
+    recorder = Toy(tap).recorder
+    recorder.submit_line(lambda: Weighing([LOAD], 0, 0, [NORM, replace(EXPERTS, nonfinite=1)]).encode(0))
+    recorder.close()
+    assert (report(tap).code, *report(tap).first("kind", "tensor")) == (1, "weights_nonfinite", EXPERTS.name)
+
+
 def test_a_damaged_record_is_read_or_refused_by_line(tap, report):
     path = serve(tap, header(), [NORM, EXPERTS]) / "tap-rank0.jsonl"
     good, dice = path.read_bytes().splitlines(keepends=True), random.Random(0)

@@ -56,6 +56,11 @@ class LiveWeights(Check[Step]):
         self._changes += bool(changes)
         self._unread.update(name for weighing in new.values() for name in weighing.unread)
 
+    def finish(self) -> None:
+        """Weights that are not finite need no step to be a fault: the server may not have had a request yet."""
+        for finding in self._nonfinite(self._new, None):
+            self.report(finding, _BEFORE_ALL)
+
     def coverage(self) -> list[Coverage]:
         changes = f", at load and after {count(self._changes, 'change')}"
         detail = f"{count(self.rows, 'fingerprint')} of parameters and buffers{changes if self._changes else ''}"
@@ -69,7 +74,7 @@ class LiveWeights(Check[Step]):
         self._said.update((kind, name) for name in names)
         return names
 
-    def _nonfinite(self, new: dict[int, Weighing], step: int) -> Iterator[Finding]:
+    def _nonfinite(self, new: dict[int, Weighing], step: int | None) -> Iterator[Finding]:
         for buffer in (False, True):  # a buffer may be scratch space that nothing has written yet
             bad = {r: [w.name for w in each.tensors if w.nonfinite and w.buffer == buffer] for r, each in new.items()}
             if names := self._unsaid("nonfinite", [name for names in bad.values() for name in names]):
