@@ -11,10 +11,11 @@ from ...tap.prints import Floats
 from ...tap.record import Flags, Header, Step
 from ..asides import Aside
 from ..charts import HeatMap
-from ..findings import Coverage
+from ..findings import Coverage, Finding
 from ..runs import Run
 from ..scratch import Scratch
 from ..stream import Moment, RankStream, Record
+from .advice import advised
 from .order import Order
 
 R = TypeVar("R", bound=Record)
@@ -87,8 +88,11 @@ class Check(Generic[R]):
 
     def __init__(self, context: Context[R]) -> None:
         self.context = context
-        self.report = context.scratch.add_finding
         self.rows = 0
+
+    def report(self, finding: Finding, place: float) -> None:
+        """`place` is where in its step the finding stands."""
+        self.context.scratch.add_finding(advised(finding), place)
 
     def prime(self, moment: Moment[R]) -> None:
         """Sees the step just before `--steps`, which is not to be judged."""
