@@ -13,8 +13,9 @@ Vectors = Literal["off", "split"] | StepRange
 T = TypeVar("T")
 
 VARIABLES = ("VLLM_TAP", *(f"VLLM_TAP_{name}" for name in ("DIR", "REQ", "ROWS", "VECTORS", "MAX_MB", "AUDIT_MB")))
+_OFF = ("0", "off", "false", "no")
 _LEVELS: dict[str, Level | None] = {
-    **dict.fromkeys(("0", "off", "false", "no")),
+    **dict.fromkeys(_OFF),
     **dict.fromkeys(("1", "light", "on", "true", "yes"), "light"),
     "ops": "ops",
     "deep": "deep",
@@ -54,7 +55,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings | None:
     """The settings, or None when the tap is off. An empty variable has its default."""
 
     def read(name: str, parse: Callable[[str], T], default: T, expected: str) -> T:
-        text = environ.get(name, "").strip()
+        text = _bare(environ.get(name, ""))
         try:
             return parse(text.lower()) if text else default
         except (KeyError, ValueError):
@@ -66,13 +67,26 @@ def read_settings(environ: Mapping[str, str]) -> Settings | None:
     default = Settings()
     return Settings(
         level=level,
-        folder=Path(environ.get("VLLM_TAP_DIR", "").strip() or default.folder).expanduser(),
-        req=environ.get("VLLM_TAP_REQ", "").strip(),
+        folder=_folder(_bare(environ.get("VLLM_TAP_DIR", "")) or str(default.folder)),
+        req=_bare(environ.get("VLLM_TAP_REQ", "")),
         rows=read("VLLM_TAP_ROWS", _rows, default.rows, "a number of rows, or all"),
         vectors=read("VLLM_TAP_VECTORS", _vectors, default.vectors, "off, split, all, or a step range such as 200-320"),
         max_bytes=read("VLLM_TAP_MAX_MB", _bytes, default.max_bytes, "a number of megabytes above 0"),
         audit_mb=read("VLLM_TAP_AUDIT_MB", _audit, default.audit_mb, "a number of megabytes, or all"),
     )
+
+
+def _bare(text: str) -> str:
+    """Docker's `--env-file` and a Compose list keep the quotes that a shell would take off."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _folder(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except (RuntimeError, ValueError):
+        raise SettingError(f"VLLM_TAP_DIR={text!r} is not valid: that home folder is unknown") from None
 
 
 def _rows(text: str) -> int | None:
@@ -84,7 +98,7 @@ def _rows(text: str) -> int | None:
 
 
 def _vectors(text: str) -> Vectors:
-    named: dict[str, Vectors] = {"off": "off", "0": "off", "split": "split", "all": StepRange()}
+    named: dict[str, Vectors] = {**dict.fromkeys(_OFF, "off"), "split": "split", "all": StepRange()}
     return named.get(text) or StepRange.parse(text)
 
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+_RANGE = re.compile("([0-9]{1,18})? ?([-\N{EN DASH}])? ?([0-9]{1,18})?")  # documents turn a hyphen into a dash
+
 
 @dataclass(frozen=True)
 class StepRange:
@@ -14,7 +16,7 @@ class StepRange:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"\s*([0-9]{1,18})?\s*(-)?\s*([0-9]{1,18})?\s*", text)
+        match = _RANGE.fullmatch(" ".join(text.split()))
         low, dash, high = match.groups() if match else (None, None, None)
         if not (low or high) or (high and not dash):
             raise ValueError(f"{text!r} is not a step range: write A-B, A-, -B or A")
