@@ -18,7 +18,7 @@ LONGEST_STEP = 1 << 30
 LONGEST_HEADER = 256 << 20
 LONGEST_OTHER = 64 << 20
 DEEPEST = 64
-MOST_EXPANSION = 500
+MOST_EXPANSION = 100
 _FREE_EXPANSION = 4 << 20  # a small file may compress as well as it likes
 _CHUNK = 4 << 20
 
