@@ -28,4 +28,5 @@ def _describe(runner: Any, number: int, group: Any) -> Group:
     elif manager == "MambaManager" and not (config.use_replayssm or config.use_kda_recoverssm):
         policy = Policy(page, 0, columns, recurrent=True, moves=config.enable_prefix_caching)
     why = f"it is not known how {manager} reuses its blocks as it is set up here"
-    return Group(group.layer_names, group.uses_slot_mapping, policy, why)
+    # vLLM computes slots for recurrent groups too, but no state lies at them.
+    return Group(group.layer_names, group.uses_slot_mapping and manager != "MambaManager", policy, why)
