@@ -53,6 +53,19 @@ def test_three_twins_outvote_the_odd_one(tap, report):
     assert [(finding["req"], finding["step"]) for finding in result.findings] == [("a", 3)]
 
 
+@pytest.mark.parametrize("victim", "abc")
+def test_twins_that_round_differently_still_outvote(tap, report, victim):
+    drift = [scale(1 + i * 1e-5, None, name, "L0.kv") for i, name in enumerate("abc")]
+    result = report(record(tap, [Ask("a"), Ask("b"), Ask("c")], *drift, scale(-1, 3, victim, "L1.kv")))
+    assert [(fault["req"], fault["step"]) for fault in result.faults] == [(victim, 3)]
+
+
+@pytest.mark.parametrize("victim", "ab")
+def test_an_earlier_twin_has_a_vote(tap, report, victim):
+    asks = [Ask("early"), Ask("a", start=9), Ask("b", start=9)]
+    assert [fault["req"] for fault in report(record(tap, asks, scale(-1, 11, victim, "L1.kv"))).faults] == [victim]
+
+
 def test_two_twins_may_leave_it_open(tap, report):
     assert "cannot tell which" in report(record(tap, TWINS, scale(-1, 3, "one", "L0.mlp.in"))).findings[0]["message"]
 

@@ -44,7 +44,7 @@ def _other(event: Event) -> str:
 
 def _more_rows(event: Event) -> str:
     rows = event.detail.get("rows")
-    return f" So it is with {rows:,} of its rows in all." if isinstance(rows, int) and rows > 1 else ""
+    return f" This affects {rows:,} of its rows." if isinstance(rows, int) and rows > 1 else ""
 
 
 def _kv_changed(event: Event, seen: int) -> Words:
@@ -62,7 +62,8 @@ def _kv_changed(event: Event, seen: int) -> Words:
 
 
 def _slot_shared(event: Event, seen: int) -> Words:
-    holder = f"it still holds the rows from {_other(event)}" if event.other_req else "another request still holds it"
+    holder = f"{event.other_req} still holds it from position {event.other_pos}"
+    holder = holder if event.other_req else "another request still holds it"
     message = f"{event.req} was given block {event.detail.get('block')} for positions from {event.pos}, while {holder}."
     return "two live positions share a cache slot", message, None
 

@@ -11,6 +11,7 @@ from .index import Batch
 
 _SLACK = 1.25  # how far outside its neighbours' range a healthy norm may fall
 _FEWEST_NORMS = 3  # that make a range
+_NEARER = 4  # how many times nearer to one twin a third must be to take its side
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Blame:
     why: str | None  # None: a guess
 
 
-def blame(pair: Comparison, rank: int, place: int, recent: Sequence[Batch]) -> Blame:
+def blame(pair: Comparison, rank: int, place: int, recent: Sequence[Batch], earlier: Twin | None) -> Blame:
+    """`earlier` is the first row that had their prefix, if an earlier step did."""
     first, second = pair.first, pair.second
     sides = [(first, second, pair.counterparts[rank]), (second, first, rank)]
     if pair.outvoted:
@@ -28,6 +30,8 @@ def blame(pair: Comparison, rank: int, place: int, recent: Sequence[Batch]) -> B
     if np.isinf(pair.apart[place]):
         counts = [pair.order.spread(r, t.batch.steps[r].prints.nonfinite[t.row], 0)[place] for t, _, r in sides]
         return Blame(*sides[int(counts[1] > counts[0])][:2], "its values there are not finite")
+    if votes := _votes(pair, place, earlier):
+        return Blame(*sides[int(votes > 0)][:2], "its other twins agree with each other")
 
     norms = [float(_norms(pair, twin.batch, its_rank, place)[twin.row]) for twin, _, its_rank in sides]
     usual = _usual_norms(pair, rank, place, recent)
@@ -44,6 +48,20 @@ def blame(pair: Comparison, rank: int, place: int, recent: Sequence[Batch]) -> B
     if (first.phase, second.phase) == ("decode", "prefill"):
         return Blame(first, second, None)
     return Blame(second, first, None)
+
+
+def _votes(pair: Comparison, place: int, earlier: Twin | None) -> int:
+    """The other twins that side with the first, less those with the second. Rounding may keep them from being equal."""
+    first, second = pair.first, pair.second
+    if first.batch is not second.batch:  # a fault that began in between would win the vote
+        return 0
+    keys = first.batch.lead.keys
+    rows = set(np.flatnonzero(keys == keys[first.row]).tolist()) - {first.row, second.row}
+    votes = 0
+    for other in [Twin(first.batch, row) for row in rows] + ([earlier] if earlier else []):
+        a, b = (Comparison(other, twin, pair.headers, pair.order).apart[place] for twin in (first, second))
+        votes += int(a * _NEARER < b) - int(b * _NEARER < a)
+    return votes
 
 
 def _norms(pair: Comparison, batch: Batch, rank: int, place: int) -> Floats:

@@ -172,11 +172,15 @@ class Pairs(Check[Step]):
                 return
         place = int((pair.apart > 0).argmax()) if culprit is None else culprit
         ranks = [rank for rank, apart in pair.by_rank.items() if apart[place] >= pair.apart[place] / 4]
-        blamed = None if culprit is None else blame(pair, ranks[0], place, self._recent)
+        blamed = None if culprit is None else blame(pair, ranks[0], place, self._recent, self._earlier(second))
         if blamed:
             self._reported.is_new(blamed.twin.req, _BROKEN)
         folder = self.context.run.pieces[ranks[0]][0].path.parent
         self.report(split_finding(pair, place, ranks, noise, blamed, folder), place)
+
+    def _earlier(self, twin: Twin) -> Twin | None:
+        first = self._index.lookup(twin.batch.lead).get(int(twin.batch.lead.keys[twin.row]))
+        return Twin(self._index.load(first.batch), first.row) if first and not first.suspect else None
 
     def _is_broken(self, req: str) -> bool:
         return self._reported.has(req, _BROKEN)
