@@ -66,6 +66,7 @@ with safe_open(sys.argv[1], "pt") as file:
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu: float
     megabytes: float
 
 
@@ -75,7 +76,7 @@ def measure(*args: str) -> Cost:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"this failed: python {' '.join(args)}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
 
 def race(command: list[str], script: str, paths: list[str], runs: int) -> list[Cost]:
@@ -84,7 +85,11 @@ def race(command: list[str], script: str, paths: list[str], runs: int) -> list[C
     measure(*ours)
     rounds = [(measure(*ours), measure(*theirs)) for _ in range(runs)]
     return [
-        Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
+        Cost(
+            statistics.median(cost.seconds for cost in costs),
+            statistics.median(cost.cpu for cost in costs),
+            max(cost.megabytes for cost in costs),
+        )
         for costs in zip(*rounds, strict=True)
     ]
 
@@ -112,7 +117,8 @@ def main() -> None:
             met = "met" if ratio >= TARGET_RATIO and ours.megabytes < TARGET_MB else "MISSED"
             target = "none" if script is EQUAL else f"{TARGET_RATIO}x, {TARGET_MB} MB: {met}"
             costs = [f"{cost.seconds:.2f} s | {cost.megabytes:,.0f} MB" for cost in (ours, theirs)]
-            print(f"| `{command}` | {costs[0]} | {baseline} | {costs[1]} | {ratio:.1f}x | {target} |", flush=True)
+            faster = f"{ratio:.1f}x ({theirs.cpu / ours.cpu:.1f}x CPU)"
+            print(f"| `{command}` | {costs[0]} | {baseline} | {costs[1]} | {faster} | {target} |", flush=True)
 
 
 if __name__ == "__main__":
