@@ -1,12 +1,13 @@
 """Accounts for what a tap should hold and does not: ranks, steps, lines, and what the recorder lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..tap.record import LOST_DUMP, Loss
 from ..tap.steps import StepRange
 from .findings import INPUTS, Finding
+from .lines import why_unusable
 from .phrases import count, ranks_named, steps_named
 from .runs import Run, Tap
 from .scratch import Scratch
@@ -61,10 +62,8 @@ class Completeness:
             else:
                 self._missing([rank], progress.last + 1, end)
         for rank, stream in streams.items():
-            for path, skipped in stream.skipped.items():
-                damaged = f", {skipped.damaged:,} of them damaged or out of order" if skipped.damaged else ""
-                message = f"Skipped {count(skipped.count, 'line')} of {path}, from line {skipped.first_line}{damaged}."
-                self._scratch.add_finding(_skipped(message, skipped.count, rank, bool(skipped.damaged)), INPUTS)
+            for note in _line_notes(stream, rank):
+                self._scratch.add_finding(note, INPUTS)
 
     def _missing(self, ranks: list[int], first: int, last: int) -> None:
         everyone = len(ranks) == len(self._progress)
@@ -112,9 +111,19 @@ def file_notes(tap: Tap, run: Run | None) -> list[Finding]:
         if run and path in run.paths
     ]
     for path in tap.unusable:
-        message = f"{path} {'has no line that is a tap record' if path in tap.stray_lines else 'is empty'}."
+        message = f"{why_unusable(path)}."
         notes.append(Finding("unusable_file", "note", "a file holds no records", message, missing_evidence=True))
     return notes
+
+
+def _line_notes(stream: RankStream[Any], rank: int) -> Iterator[Finding]:
+    for path, skipped in stream.skipped.items():
+        damaged = f", {skipped.damaged:,} of them damaged or out of order" if skipped.damaged else ""
+        message = f"Skipped {count(skipped.count, 'line')} of {path}, from line {skipped.first_line}{damaged}."
+        yield _skipped(message, skipped.count, rank, bool(skipped.damaged))
+    for path in sorted(stream.unfinished):
+        message = f"Skipped 1 line of {path}, the last: it was cut short by a crash, or is still being written."
+        yield Finding("unfinished_line", "note", "a line is unfinished", message, rank=rank, evidence={"lines": 1})
 
 
 def _skipped(message: str, lines: int, rank: int | None, damaged: bool) -> Finding:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
@@ -27,6 +28,14 @@ _UNREADABLE = {
     (BOM_UTF16_LE, BOM_UTF16_BE): "is UTF-16: save it as UTF-8",
     (b"PK\x03\x04",): "is a zip archive: unpack it",
     (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "is compressed, and not with gzip: unpack it",
+}
+# What a file with no record looks like at its start, and what to do about it.
+_NEAR_MISSES = {
+    rb"\x1f\x8b": "it is gzipped twice: unpack it",
+    rb'\{".*\}\r\{"': "its lines end in a lone CR: convert them with `tr '\\r' '\\n'`",
+    rb'\[\s*\{\s*"': "it is one JSON array: convert it with `jq -c '.[]'`",
+    rb'\{\s*\n\s*"': "its records are spread over lines: join them with `jq -c .`",
+    rb'\{"header"': "line 1 is a header that is cut short or damaged",
 }
 
 
@@ -106,6 +115,17 @@ def line_number(path: Path, offset: int) -> int:
 
 def locate(path: Path, offset: int) -> str:
     return f"{path}, line {line_number(path, offset)}"
+
+
+def why_unusable(path: Path) -> str:
+    """For a file in which no line is a record."""
+    with open_file(path) as file:
+        start = file.read(_CHUNK).removeprefix(BOM_UTF8).lstrip()
+    if not start:
+        return f"{path} is empty"
+    causes = (cause for pattern, cause in _NEAR_MISSES.items() if re.match(pattern, start))
+    other = f"it starts with {start[:40].splitlines()[0].decode(errors='replace')!r}"
+    return f"{path} has no line that is a tap record: {next(causes, other)}"
 
 
 def parse_line(line: bytes) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from typing import Any
 from ..tap.record import Header
 from .errors import InputError
 from .folders import find_files
-from .lines import open_file
+from .lines import open_file, why_unusable
 from .phrases import listed
 from .pieces import Piece, cut_files
 
@@ -76,7 +76,7 @@ def open_tap(path: Path, thorough: bool = False) -> Tap:
     pieces = [piece for cut in cuts.values() for piece in cut.pieces]
     strays = {file: cut.strays for file, cut in cuts.items() if cut.strays}
     if strays and not pieces:
-        raise InputError(f"no line of {listed(strays)} is a tap record")
+        raise InputError(why_unusable(next(iter(strays))))
     native = _native_runs(pieces)
     glm53 = _glm53_runs([piece for piece in pieces if not isinstance(piece.header, Header)])
     glm53_is_later = bool(native and glm53) and glm53[-1].started > native[-1].started

@@ -75,6 +75,7 @@ class RankStream(Generic[R]):
         self._on_loss, self._on_aside, self._parse = on_loss, on_aside, parse
         self._first = steps.first or 0
         self.skipped: dict[Path, Skipped] = {}
+        self.unfinished: set[Path] = set()  # files in which the run's last line is cut short
         self.goes_on = False  # whether it has steps after the range
 
     def __iter__(self) -> Iterator[tuple[R, Place]]:
@@ -141,10 +142,12 @@ class RankStream(Generic[R]):
     def _interpret(self, piece: Piece, offset: int, line: bytes) -> R | Aside | None:
         fields = self._parse(line)
         if fields is None:
-            like_record = line.startswith((b"{", b"\0")) or b'"step"' in line
+            like_record = line.startswith((b'{"', b"\0")) or line.strip() == b"{" or b'"step"' in line
             # An unfinished last line is still being written, or was when the server died.
             before_restart = piece.end is not None and offset + len(line) > piece.end
-            if not (like_record and (before_restart or not line.endswith(b"\n"))):
+            if like_record and (before_restart or not line.endswith(b"\n")):
+                self.unfinished.add(piece.path)
+            else:
                 self._skip(piece, offset, damaged=like_record)
         elif fields.get("header"):
             if not self._is_next_segment(piece, fields):

@@ -78,6 +78,24 @@ def test_empty_and_unparsable_files_are_never_clean(tap, report, content, code):
     assert report(tap).code == 3
 
 
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda lines: [line.replace(b"\n", b"\r") for line in lines], "lone CR"),
+        (lambda lines: [json.dumps(list(map(json.loads, lines))).encode()], "one JSON array"),
+        (lambda lines: [json.dumps(json.loads(line), indent=2).encode() for line in lines], "spread over lines"),
+        (lambda lines: [gzip.compress(gzip.compress(b"".join(lines)))], "gzipped twice"),
+        (lambda lines: [lines[0][:60]], "line 1 is a header that is cut short"),
+        (lambda lines: [b"error: no such pod\n"], "it starts with 'error: no such pod'"),
+    ],
+)
+def test_a_file_with_no_record_is_told_why(tap, report, edit, cause):
+    edit_lines(record(tap, ranks=2) / "tap-rank1.jsonl", edit)
+    beside_others, alone = report(tap), report(tap / "tap-rank1.jsonl")
+    assert (beside_others.code, alone.code) == (3, 2)
+    assert cause in beside_others.out and cause in alone.err and "tap-rank1.jsonl" in alone.err
+
+
 def test_an_idle_server_is_inconclusive(tap, cli):
     Toy(tap).recorder.close()
     assert cli(tap).code == 3

@@ -65,7 +65,7 @@ def test_an_appended_restart_keeps_the_first_run(tap, cli, report):
     write(tap, later=500)
     assert (report(tap).code, report(tap).json["run"]["id"], report(tap).rows["ranks"]) == (0, "2", 18)
     assert "--run 1" in cli(tap).out
-    assert report(tap, "--run", "1").kinds == ["rank_fed"]
+    assert report(tap, "--run", "1").kinds == ["rank_fed", "unfinished_line"]
 
 
 def test_a_rank_that_missed_a_run_is_not_mixed_into_it(tap, report):

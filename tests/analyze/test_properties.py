@@ -108,10 +108,13 @@ def test_a_file_cut_anywhere_gives_the_report_of_its_whole_lines(sample, tap, re
     cut = header + b"\n" + rest[: int(where * (len(rest) - 2))]
     whole = cut if parse_line(cut.splitlines()[-1]) else cut[: cut.rindex(b"\n") + 1]
     expected = report(lay_out(tap, sample | {"tap-rank1.jsonl": whole})).json
-    assert report(lay_out(tap, sample | {"tap-rank1.jsonl": cut})).json == expected
+    found = report(lay_out(tap, sample | {"tap-rank1.jsonl": cut})).json
+    counted = [f for f in found["findings"] if (f["kind"], f["evidence"]) == ("unfinished_line", {"lines": 1})]
+    assert found | {"findings": [f for f in found["findings"] if f not in counted]} == expected
+    assert len(counted) == (cut != whole)
 
 
-LOGS = [b"INFO 12-25 ready", b"[rank0]: warning", b'{"level": "info"}', b"\xff\xfe!", b"[[1]]", b"7"]
+LOGS = [b"INFO 12-25 ready", b"[rank0]: warning", b'{"level": "info"}', b"{'loss': 1}", b"\xff\xfe!", b"[[1]]", b"7"]
 
 
 @settings(seeded, max_examples=EXAMPLES // 4)

@@ -63,7 +63,7 @@ def test_a_fault_outranks_missing_evidence(tap, report):
 
 def test_a_ragged_end_is_not_missing_evidence(tap, report):
     edit_lines(record(tap, ranks=2) / "tap-rank1.jsonl", lambda lines: [*lines[:-2], lines[-2][:90]])
-    assert (report(tap).code, report(tap).kinds) == (0, ["ragged_end"])
+    assert (report(tap).code, report(tap).kinds) == (0, ["unfinished_line", "ragged_end"])
 
 
 def test_a_rank_that_stopped_long_ago_is(tap, report):
