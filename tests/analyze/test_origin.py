@@ -16,3 +16,12 @@ FLIP = [scale(1.0001, 4, "two", "L1.mlp.in"), scale(3, 4, "two", "L1.mlp.out")]
 def test_other_ids_are_a_fault_unless_rounding_came_first(tap, report, rounding, first):
     result = report(record(tap, TWINS, *rounding, *FLIP, head={"checkpoints": TABLE}))
     assert (result.kinds, result.first("severity", "checkpoint")) == (["pair_split"], first)
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("float32", 1), ("bfloat16", 0)])
+@pytest.mark.parametrize("table", [TABLE, header().checkpoints], ids=["route seen", "route unseen"])
+def test_float32_rounding_does_not_excuse_a_route_in_one_batch(tap, report, table, dtype, code):
+    rounding = scale(1.00001, None, "two", "L0.kv")
+    result = report(record(tap, TWINS, rounding, *FLIP, head={"checkpoints": table, "moe": True, "dtype": dtype}))
+    assert result.code == code
+    assert [(fault["step"], fault["layer"]) for fault in result.faults] == [(4, 1)] * code

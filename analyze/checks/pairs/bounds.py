@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....tap.noise import Noise
+from ....tap.noise import Noise, coarsest
 from ....tap.record import Checkpoint, Header
 from ..order import Order
 from . import origin
 from .comparison import Comparison
 
-_AFTER_THE_MIXER = ("mlp", "moe", "resid")
+_MAY_FOLLOW_A_CHOICE = ("idx", "mlp", "moe", "resid")
 
 
 class Bounds:
@@ -18,6 +18,10 @@ class Bounds:
         self._header, self._dense = header, replace(header, moe=False)
         self._plain = Noise.of(replace(self._dense, quantized=False))
         self._before_routers = np.logical_and.accumulate([_precedes_routers(each) for each in order.checkpoints])
+        # Tiny as they are, float32's errors can tip the fp8 values by which an indexer chooses.
+        indexed = any(".idx." in each.name for each in order.checkpoints)
+        dtype = coarsest((header.dtype, header.engine.get("cache_dtype"), header.device))
+        self._ties_are_rare = dtype == "float32" and not indexed
 
     def judge(self, pair: Comparison) -> tuple[int | None, Noise]:
         """The checkpoint at which the twins leave the noise, if they do, and the bounds that say so."""
@@ -26,12 +30,14 @@ class Bounds:
         if pair.repeats:
             noise = replace(noise, onset=max(noise.tight, self._plain.onset))
         place = origin.culprit(pair, noise)
-        if place is None and self._header.moe:
-            dense = Noise.of(self._dense, weights)
-            early = dense.culprit(np.where(self._before_routers, pair.apart, np.nan), lockstep=False)
-            if early is not None:
-                return early, dense
-        return place, noise
+        if place is not None or not self._header.moe:
+            return place, noise
+        dense = Noise.of(self._dense, weights)
+        side_by_side = pair.first.batch is pair.second.batch
+        if self._ties_are_rare and side_by_side and not dense.caveat:
+            return origin.culprit(pair, dense, ties=False), dense
+        early = dense.culprit(np.where(self._before_routers, pair.apart, np.nan), lockstep=False)
+        return (None, noise) if early is None else (early, dense)
 
 
 def _precedes_routers(checkpoint: Checkpoint) -> bool:
@@ -39,4 +45,4 @@ def _precedes_routers(checkpoint: Checkpoint) -> bool:
     if checkpoint.layer is None:
         return checkpoint.name == "embed"
     part = checkpoint.name.partition(".")[2]
-    return checkpoint.layer == 0 and not checkpoint.discrete and not part.startswith(_AFTER_THE_MIXER)
+    return checkpoint.layer == 0 and not checkpoint.discrete and not part.startswith(_MAY_FOLLOW_A_CHOICE)

@@ -8,7 +8,7 @@ from ....tap.noise import Noise
 from .comparison import Comparison
 
 
-def culprit(pair: Comparison, noise: Noise) -> int | None:
+def culprit(pair: Comparison, noise: Noise, *, ties: bool = True) -> int | None:
     """Ids, such as a route, have no distance. After rounding they may flip at a near tie, which excuses the rest."""
     differs = pair.apart > 0
     flipped = next((int(place) for place in np.flatnonzero(differs) if pair.order.checkpoints[place].discrete), None)
@@ -16,8 +16,11 @@ def culprit(pair: Comparison, noise: Noise) -> int | None:
         return noise.culprit(pair.apart, pair.lockstep)
     if (pair.lockstep or pair.repeats) and not differs[:flipped].any():
         return flipped
-    excused = (np.arange(len(differs)) >= flipped) & ~np.isinf(pair.apart)
-    return noise.culprit(np.where(excused, np.nan, pair.apart), pair.lockstep)
+    if ties:
+        excused = (np.arange(len(differs)) >= flipped) & ~np.isinf(pair.apart)
+        return noise.culprit(np.where(excused, np.nan, pair.apart), pair.lockstep)
+    before = noise.culprit(np.where(np.arange(len(differs)) < flipped, pair.apart, np.nan), pair.lockstep)
+    return flipped if before is None else before
 
 
 def earliest(pair: Comparison, place: int, others: Sequence[Comparison], noise: Noise) -> tuple[Comparison, int]:
