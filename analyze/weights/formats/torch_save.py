@@ -125,6 +125,8 @@ def _dense(path: Path, args: Any, archive: Archive, file: File) -> Tensor:
     if dtype is None:
         unknown = (named or args[0].args[1]).name
         return Tensor(path, opaque(unknown), shape, (), unreadable=f"{unknown} is not a known dtype")
+    if isinstance(args[-1], dict) and (args[-1].get("conj") or args[-1].get("neg")):
+        return Tensor(path, dtype, shape, (), unreadable="it is a conjugate or negated view of what is stored")
     if 0 in shape:
         return Tensor(path, dtype, shape, ())
     storage = archive.storages.get(key)

@@ -153,10 +153,11 @@ def test_no_pickle_runs_code(weights, tmp_path):
 
 
 def test_tensors_that_cannot_be_read_are_not_called_clean(weights, tmp_path):
-    path = made.pt(tmp_path / "w", {"w": randn(2), "s": torch.eye(3).to_sparse(), "m": torch.zeros(2, device="meta")})
+    odd = {"s": torch.eye(3).to_sparse(), "m": torch.zeros(2, device="meta"), "c": torch.tensor([1j]).conj()}
+    path = made.pt(tmp_path / "w", {"w": randn(2)} | odd)
     for args in (["scan"], ["verify", "--scan-finite"], ["diff", path]):
         outcome = weights(*args, path)
-        assert (outcome.code, {finding["tensor"] for finding in outcome.findings}) == (3, {"s", "m"})
+        assert (outcome.code, {finding["tensor"] for finding in outcome.findings}) == (3, set(odd))
 
 
 def test_a_file_without_tensors_is_inconclusive(weights, tmp_path):
