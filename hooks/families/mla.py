@@ -56,7 +56,7 @@ def _cache_row(site: Site) -> Points:
 
 
 def _rows(layer: Any, cache: Tensor) -> Tensor:
-    return as_numbers(layer, cache).unsqueeze(2)  # [blocks, page, latent and rope]
+    return as_numbers(layer, cache)[:, :, None, : layer.head_size]  # from [blocks, page, latent, rope and padding]
 
 
 def _packed_parts(latent: int, rope: int) -> dict[str, partial[Tensor]]:

@@ -56,8 +56,8 @@ def _note_plans(sites: list[Site], capture: Capture, state: Any) -> None:
         metadata = state.attn_metadata[site.module.layer_name]
         if id(metadata) not in seen and len(planned := _planned(metadata)):
             valid = (_buffer(site.module)[: len(planned)] >= 0).sum(1, dtype=torch.int32)
-            capture.note(f"planned:L{site.layer}.mla.out", capture.upload(planned))
-            capture.note(f"valid:L{site.layer}.mla.out", valid)
+            capture.note(f"planned:L{site.layer}.kv", capture.upload(planned))
+            capture.note(f"valid:L{site.layer}.kv", valid)
         seen.add(id(metadata))
 
 
