@@ -44,10 +44,10 @@ def layer_points(site: Site, mixer: nn.Module | None, inner: Points, experts: Po
         return Points.of(entering, within, tap_module(block, at(f"{name}.out")))
 
     found = Points.of(inner if mixer is None else around(mixer, "attn", inner))
-    if (mlp := _find_mlp(layer, mixer)) is None:
-        found.extend(Points.of(experts, site.lacks("mlp", f"no single MLP block was found in {type(layer).__name__}")))
-    else:
+    if (mlp := _find_mlp(layer, mixer)) is not None:
         found.extend(around(mlp, "mlp", experts))
+    elif any(_has_matrices(child) for child in layer.children() if child is not mixer):  # some layers are all mixer
+        found.extend(Points.of(experts, site.lacks("mlp", f"no single MLP block was found in {type(layer).__name__}")))
     found.extend(tap_module(layer, at("resid"), pick=_first_activation if _adds_last(layer) else _residual))
     return found
 
@@ -56,10 +56,14 @@ def _find_mlp(layer: nn.Module, mixer: nn.Module | None) -> nn.Module | None:
     blocks = {
         name: child
         for name, child in layer.named_children()
-        if child is not mixer and any(child.children()) and any(p.dim() > 1 for p in child.parameters())
+        if child is not mixer and any(child.children()) and _has_matrices(child)
     }
     named = [blocks[name] for name in _MLP_NAMES if name in blocks] or list(blocks.values())
     return named[0] if len(named) == 1 else None
+
+
+def _has_matrices(module: nn.Module) -> bool:
+    return any(parameter.dim() > 1 for parameter in module.parameters())
 
 
 def _adds_last(layer: nn.Module) -> bool:

@@ -14,6 +14,11 @@ from .families import FAMILIES, glm5next, moe, sparse
 from .placing import with_wishes
 from .points import Points, Site
 
+_SPECIALIZED = (
+    "this model's specialized decode fuses them away in FULL graphs; "
+    """--additional-config '{"decode_backend": "stock"}' turns it off"""
+)
+
 
 def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first_stage: bool) -> Points:
     """A draft model is not part of `model`, so its layers are left out."""
@@ -32,7 +37,8 @@ def find_points(model: nn.Module, config: Any, level: Level, tp_rank: int, first
     for layer in layers:
         found.extend(_with_edges(layer, layout) if deep else Points.of(_mixer_points(layer), moe.points(layer)))
     found.extend(sparse.plans([site for layer in layers for site in _sites(layer)]))
-    found.extend(glm5next.specialized_points(model, level, has_edges=deep))
+    if level != "light":  # which reads the caches, and either decode path writes those
+        found.extend(_specialized_decode(model, layers[0], deep))
     found.uncovered += _outside(model, layers)
     return with_wishes(found, custom.settle(os.environ), layers, deep)
 
@@ -57,6 +63,16 @@ def _mixer_points(layer: Site) -> Points:
     for module in unknown:
         if module not in found.claimed:
             found.uncovered.append(Uncovered(f"L{layer.layer}", _unknown(module), layer.layer))
+    return found
+
+
+def _specialized_decode(model: nn.Module, layer: Site, deep: bool) -> Points:
+    """Several models have a decode path of their own, which never calls a layer's `forward`."""
+    decode = next(filter(None, (getattr(module, "specialized_decode", None) for module in model.modules())), None)
+    if decode is None:
+        return Points()
+    found = glm5next.specialized_points(decode) if deep and glm5next.covers(layer.module) else Points()
+    found.uncovered.append(Uncovered("blocks' outputs and some ops' checkpoints, in decode steps", _SPECIALIZED))
     return found
 
 

@@ -7,20 +7,15 @@ block's output unreduced. So the blocks' edges are taken at the hyper-connection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...tap.record import Checkpoint, Uncovered
-from ...tap.recorder import Recorder
+from ...tap.record import Checkpoint
 from .. import op
 from ..arguments import is_a
 from ..points import Points, Site
 from ..seams import watch
 
 _LOST = "a hyper-connection's checkpoints"
-_SPECIALIZED = (
-    "GLM-5.3's specialized decode fuses them away in FULL graphs; "
-    """--additional-config '{"decode_backend": "stock"}' turns it off"""
-)
 
 
 def covers(layer: Any) -> bool:
@@ -43,17 +38,9 @@ def layer_points(site: Site, mixer: Points, experts: Points) -> Points:
     )
 
 
-def specialized_points(model: nn.Module, level: str, has_edges: bool) -> Points:
-    """`light` reads the caches, which either path writes."""
-    decode = next(filter(None, (getattr(module, "specialized_decode", None) for module in model.modules())), None)
-    if decode is None or level == "light":
-        return Points()
-
-    def install(recorder: Recorder) -> None:
-        watch(decode, "reduced_boundary", after=op.guarded(_LOST, _after_reducing))
-
-    bypassed = Uncovered("blocks' outputs and some ops' checkpoints, in decode steps", _SPECIALIZED)
-    return Points(installers=[install] if has_edges else [], uncovered=[bypassed])
+def specialized_points(decode: Any) -> Points:
+    """The `deep` checkpoints that the `SpecializedDecode` takes through an op of its own."""
+    return Points(installers=[lambda _: watch(decode, "reduced_boundary", after=op.guarded(_LOST, _after_reducing))])
 
 
 def _watch_layer(layer: Any) -> None:
