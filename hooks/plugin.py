@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ..tap.settings import VARIABLES, read_settings
+from .custom import read_wishes
 
 _MARK = "_tapreport"
 
@@ -17,6 +18,7 @@ def register() -> None:
     if interface := sys.modules.get("vllm.platforms.interface"):
         _declare_variables(interface.Platform)
     if settings:
+        read_wishes(os.environ)
         _attach_to_workers()
 
 

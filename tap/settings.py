@@ -12,7 +12,10 @@ Level = Literal["light", "ops", "deep"]
 Vectors = Literal["off", "split"] | StepRange
 T = TypeVar("T")
 
-VARIABLES = ("VLLM_TAP", *(f"VLLM_TAP_{name}" for name in ("DIR", "REQ", "ROWS", "VECTORS", "MAX_MB", "AUDIT_MB")))
+VARIABLES = (
+    "VLLM_TAP",
+    *(f"VLLM_TAP_{name}" for name in ("DIR", "REQ", "ROWS", "VECTORS", "MAX_MB", "AUDIT_MB", "CHECKPOINTS")),
+)
 _OFF = ("0", "off", "false", "no")
 _LEVELS: dict[str, Level | None] = {
     **dict.fromkeys(_OFF),
