@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-fast test-versions lint noise
+.PHONY: demo test test-fast test-versions lint bench bench-recorder bench-report bench-weights noise
 
 demo: $(VENV)/.vllm
 	$(BIN)/python -m fixtures.demo
@@ -26,6 +26,18 @@ lint: $(VENV)/.base
 	mkdir -p build/types && ln -sfn ../.. build/types/tapreport
 	$(BIN)/mypy --strict -p tapreport.tap -p tapreport.hooks -p tapreport.analyze -p fixtures -p bench
 
+bench: bench-recorder bench-report bench-weights
+
+bench-recorder: $(VENV)/.rivals
+	$(BIN)/python -m bench.recorder --msprobe $(VENV)/msprobe
+
+# BASELINE is a folder with the glm53 recorder's scripts. Without it there are times, and no ratios.
+bench-report: $(VENV)/.base
+	$(BIN)/python -m bench.report $(if $(BASELINE),--baseline $(BASELINE))
+
+bench-weights: $(VENV)/.rivals
+	$(BIN)/python -m bench.weights
+
 noise: $(VENV)/.vllm
 	$(BIN)/python -m bench.noise
 
@@ -40,4 +52,9 @@ $(VENV)/.vllm: fixtures/rig/requirements.txt | $(VENV)/.base
 	$(PIP) -r fixtures/rig/requirements.txt
 	$(PIP) --no-deps vllm==0.35.0
 	$(PIP) --no-deps --upgrade --target $(VENV)/torchvision torchvision==0.28.0
+	touch $@
+
+$(VENV)/.rivals: bench/msprobe.txt | $(VENV)/.vllm
+	$(PIP) lovely-tensors
+	$(PIP) --no-deps --upgrade --target $(VENV)/msprobe -r $<
 	touch $@
