@@ -23,7 +23,7 @@ from .synthetic import Shape, write_tap
 
 STEPS = 1000
 RANGE = ("--steps", "500-520")
-MOST_MB = 200
+MOST_MB, MOST_PAGE_MB = 200, 5
 # A child's peak memory starts from its parent's, so each command is started by a process that holds nothing.
 _LAUNCHER = """
 import os, sys
@@ -120,7 +120,9 @@ def _page(work: Path) -> None:
     shows = _native(folder, Shape(100 * STEPS, ranks=2, layers=2, requests=4))
     command = _report("100,000 steps", folder, shows, None, "--html", str(page))
     command.run()
-    command.name = f"{command.name.partition(' --')[0]} as a page of {page.stat().st_size / 1e6:.2f} MB"
+    size = page.stat().st_size / 1e6
+    target = f"{MOST_PAGE_MB} MB {'met' if size < MOST_PAGE_MB else 'MISSED'}"
+    command.name = f"{command.name.partition(' --')[0]} as a page of {size:.2f} MB ({target})"
     _print_row(command, None)
 
 

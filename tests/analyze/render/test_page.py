@@ -97,6 +97,15 @@ def test_a_glm53_page(tap, show):
     assert [lane(cell) for cell in page.locator("#heat td.unsized, #strip .at-first").all()] == ["L1", "rank 2"]
 
 
+def test_a_diffs_page(tap, tmp_path, show):
+    page = show("diff", record(tmp_path / "good", TWINS), record(tap, TWINS, scale(3, 4, "other", "L1.kv")))
+    page.locator("#findings a").first.click()
+    cell = page.locator("#heat td:target.at-first")
+    assert (page.inner_text("#verdict"), lane(cell)) == ("FAULT", "L1")
+    assert page.locator("#strip .at-first").get_attribute("title").startswith("step 4 ")
+    assert page.locator("#tokens article").first.locator("li[title*=gap] i").count() == 8
+
+
 def test_hostile_text_stays_text(tap, tmp_path, show):
     vocabulary = {f"<b id=x>{i}": i for i in range(64)}
     Tokenizer(models.WordLevel(vocabulary, "<b id=x>0")).save(str(tmp_path / "tokenizer.json"))
