@@ -14,6 +14,7 @@ _BOUNDS = {"float32": (0.0005, 0.002, 0.005), "float16": (0.004, 0.03, 0.15), "b
 _FP8_EPSILON = 0.125
 _FLIPPED_ROUTE = 0.25
 _SUDDEN = 15  # times the largest distance before
+_CANCELLED = 3  # the same
 
 
 def coarsest(*runs: tuple[str, object, str]) -> str:
@@ -77,4 +78,7 @@ class Noise:
     def _is_no_spike(self, apart: Floats, place: int) -> bool:
         """Where a massive activation forms or cancels, rounding builds up to any size and then dies down."""
         later = apart[place:][apart[place:] > 0]
-        return bool(apart[place] >= _SUDDEN * apart[:place].max(initial=0) or np.median(later) > self.gross / 3)
+        before = apart[:place].max(initial=0)
+        # The last one has nothing to die down in. GPT-2's logits share an offset, which cancels in some rows.
+        cancels = place == len(apart) - 1 and apart[place] > _CANCELLED * before
+        return bool(apart[place] >= _SUDDEN * before or (np.median(later) > self.gross / 3 and not cancels))
