@@ -21,11 +21,16 @@ from tapreport.analyze.reference.run import Options, check_against_reference
 from tapreport.hooks.reference.replay import Recipe, load, replay
 from tapreport.hooks.reference.spans import Choice
 from tapreport.tap.noise import Noise
+from tapreport.tap.settings import Level
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
 FLAWED_LAYERS = range(1, 30, 4)
-SCALES = {"float32": (1.001, 1.01), "float16": (1.01, 1.03), "bfloat16": (1.05, 1.1, 1.25)}
+DTYPES = ("float32", "float16", "bfloat16")
+SCALES: dict[Level, dict[str, tuple[float, ...]]] = {
+    "deep": {"float32": (1.001, 1.01), "float16": (1.01, 1.03), "bfloat16": (1.05, 1.1, 1.25)},
+    "light": {"float32": (1.01,), "float16": (1.1,), "bfloat16": (1.25, 2)},
+}
 QUESTIONS = (
     "Explain why the sky is blue.",
     "Write a Python function that merges two sorted lists.",
@@ -84,21 +89,22 @@ def _summarise(comparison: Comparison) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def _sensitivity(decode: Recording, tokens: list[int], folder: Path) -> str:
+def _sensitivity(decode: Recording, tokens: list[int], folder: Path, level: Level) -> str:
     """Scales one block's output in transformers, and diffs that against vLLM's decode."""
     model, every, found = load(Recipe(MODEL), decode.header.dtype), np.arange(len(tokens) - 1), []
     blocks = [(layer, *block) for layer in FLAWED_LAYERS for block in (("self_attn", "attn"), ("mlp", "mlp"))]
-    for scale in SCALES[decode.header.dtype]:
+    for scale in SCALES[level][decode.header.dtype]:
         named = []
         for layer, module, part in blocks:
-            tap = folder / f"{scale}-{layer}-{part}"
+            tap = folder / f"{level}-{scale}-{layer}-{part}"
             with Flaw("scale", f"layers.{layer}.{module}", scale).spoil(model):
-                replay(model, [(tokens, Choice(every, every[:0], every[:0]))], tap, "deep", lambda done: None)
+                replay(model, [(tokens, Choice(every, every[:0], every[:0]))], tap, level, lambda done: None)
             comparison = Comparison.of(Alignment.of(decode, Recording(Source(tap), "flawed")))
             first = [comparison.pairs.checkpoints[each.place].name for each in comparison.departures[:1]]
-            named += [name == f"L{layer}.{part}.out" for name in first]
+            right = [f"L{layer}.{part}.out", f"L{layer + 1}.kv" if layer < FLAWED_LAYERS[-1] else "final"]
+            named += [name == right[level == "light"] for name in first]
         found.append(f"x{scale}: {sum(named)} of {len(blocks)} named, {len(named) - sum(named)} misplaced")
-    return f"{decode.header.dtype}, {len(every)} rows: {'; '.join(found)}"
+    return f"{decode.header.dtype} at {level}, {len(every)} rows: {'; '.join(found)}"
 
 
 def main() -> None:
@@ -106,7 +112,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     sensitivities = []
     with tempfile.TemporaryDirectory() as scratch, Engines(Path(scratch)) as engines:
-        for dtype in sys.argv[1:] or SCALES:
+        for dtype in sys.argv[1:] or DTYPES:
             folder = Path(scratch) / dtype
             tokens = _record(engines, folder, dtype)
             decode = Recording(Source(folder / "decode"), "decode")
@@ -115,7 +121,7 @@ def main() -> None:
             checked = check_against_reference(decode.source, Options())
             assert checked is not None
             print(_summarise(checked[0].comparison), flush=True)
-            sensitivities.append(_sensitivity(decode, tokens, folder))
+            sensitivities += [_sensitivity(decode, tokens, folder, level) for level in SCALES]
     print("", *sensitivities, sep="\n")
 
 

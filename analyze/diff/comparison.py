@@ -10,7 +10,7 @@ from ...tap.record import Flags
 from .align import Alignment
 from .departures import Departure, Evidence
 from .floor import Floor, Precision
-from .layouts import other_layouts
+from .layouts import feeds, other_layouts
 from .measure import Distances, Matrix
 from .vectors import Vectors, sharpen
 
@@ -32,14 +32,20 @@ class Comparison:
         precision, distances = Precision.of(*headers), Distances.of(pairs)
         vectors = Vectors(pairs.good), Vectors(pairs.bad)
         sharpen(distances, pairs, *vectors)
-        floor = Floor.of(distances, checkpoints, rows["pos"], precision, gap)
-        layouts = {} if precision.same_code else other_layouts(floor, checkpoints)
-        if layouts:
-            distances.apart[:, [place for places in layouts.values() for place in places]] = np.nan
-            floor = Floor.of(distances, checkpoints, rows["pos"], precision, gap)
-        routed = precision.after_a_router(checkpoints)
-        evidence = Evidence(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
-        return cls(pairs, precision, distances, evidence, evidence.departures(), list(layouts), vectors)
+
+        def judged(kept: Distances, layouts: list[str]) -> Self:
+            floor = Floor.of(kept, checkpoints, rows["pos"], precision, gap)
+            routed = precision.after_a_router(checkpoints)
+            evidence = Evidence(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
+            return cls(pairs, precision, kept, evidence, evidence.departures(), layouts, vectors)
+
+        whole = judged(distances, [])
+        layouts = {} if precision.same_code else other_layouts(whole.evidence.floor, checkpoints)
+        if not (excused := sorted(place for places in layouts.values() for place in places)):
+            return whole
+        rest = judged(distances.without(excused), list(layouts))
+        spoils = any(feeds(checkpoints, excused[0], departure.place) for departure in rest.departures)
+        return whole if spoils else rest
 
     @cached_property
     def compared(self) -> Flags:

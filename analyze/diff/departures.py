@@ -13,10 +13,14 @@ ALONE, ALONE_IF_ERRATIC = 15, 40
 TOGETHER = {2: 12, 4: 8, 8: 5, 32: 3.5}
 # The same for a norm that is off in one direction, which rounding's seldom is.
 BIASED = {4: 4, 8: 2.5, 32: 1.5}
+STRETCHED_ALONE = 6  # for a row of which only the length is off
+# A step in the median of many rows: its multiple of the floor, and of the largest median before it, there and later.
+_STEP_ROWS, _STEP_OVER_FLOOR, _STEP_UP, _STEP_STAYS = 16, 2, 4, 2
 _FEWEST_AFTER_A_ROUTER = 8  # a few neighbours can all have a route flipped
 _STAYS_OUT = 3  # times that floor, at a lone row's later checkpoints
 _GROSS = 2  # times the multiple for a lone row: it need not stay out
 _ONSET = 0.6  # of those multiples, where rows that are out further on already stood
+_FAINT = 7  # times the floor
 _MOST_DEPARTURES = 8
 
 
@@ -51,10 +55,13 @@ class Evidence:
         pairs = pairs[~np.isnan(self.floor.error[pairs, place])]
         noise = self.floor.noise[pairs, place] * strictness
         times, growth = self.floor.error[pairs, place] / noise, self.floor.growth[pairs, place] / noise
-        alone = times / np.where(self.floor.erratic[pairs, place], ALONE_IF_ERRATIC, ALONE)
+        erratic = self.floor.erratic[pairs, place]
+        alone = times / np.where(erratic, ALONE_IF_ERRATIC, ALONE)
+        stretched = self.floor.stretched[pairs, place] & ~erratic & (np.abs(growth) > STRETCHED_ALONE)
         out = alone > _GROSS
-        for row in np.flatnonzero((alone > 1) & ~out):
-            out[row] = self._stays_out(pairs[row], place)
+        for row in np.flatnonzero(((alone > 1) | stretched) & ~out):
+            # Rounding does not stretch a row, so there any trace further on will do.
+            out[row] = self._stays_out(pairs[row], place, 0 if stretched[row] else _STAYS_OUT)
         fewest = _FEWEST_AFTER_A_ROUTER if self.after_a_router[place] else 0
         tests = [
             (above, size)
@@ -62,13 +69,27 @@ class Evidence:
             for size, multiple in multiples.items()
             if size >= fewest and (above := values > multiple).sum() >= size - size // 4
         ]
-        # A fault can be in one phase only, whose rows need not be neighbours.
-        decode = self.decode[pairs]
-        for phase in (np.arange(len(pairs)), np.flatnonzero(decode), np.flatnonzero(~decode)) if tests else ():
-            voters = phase[_unrepeated(self.tokens[pairs[phase]])]
+        raised = (times > _STEP_OVER_FLOOR) & self.floor.diluted[place]
+        for voters in self._voters(pairs) if tests or raised.any() else ():
             for above, size in tests:
                 out[voters] |= _in_runs(above[voters], size)
+            if len(voters) >= _STEP_ROWS and raised[voters].mean() > 0.5 and self._steps_up(place, pairs[voters]):
+                out[voters] |= raised[voters]
         return np.asarray(pairs[out])
+
+    def _voters(self, pairs: Ints) -> list[Ints]:
+        """Indices into `pairs`. A fault can be in one phase only, whose rows need not be neighbours."""
+        decode = self.decode[pairs]
+        phases = np.arange(len(pairs)), np.flatnonzero(decode), np.flatnonzero(~decode)
+        return [phase[_unrepeated(self.tokens[pairs[phase]])] for phase in phases]
+
+    def _steps_up(self, place: int, pairs: Ints) -> bool:
+        """The median row's rounding creeps up from layer to layer, and never leaps and stays."""
+        error = self.floor.error[pairs]
+        places = np.flatnonzero((~np.isnan(error)).mean(0) > 0.5)
+        medians = np.nanmedian(error[:, places], 0)
+        before, onwards = medians[places < place].max(initial=0), medians[places >= place]
+        return bool(onwards[0] > _STEP_UP * before and np.median(onwards) > _STEP_STAYS * before)
 
     def _first(self, pairs: Ints, start: int) -> Departure | None:
         for place in range(start, self.floor.error.shape[1]):
@@ -86,17 +107,16 @@ class Evidence:
     def _departure(self, place: int, pairs: Ints) -> Departure:
         return Departure(place, pairs[np.argsort(self.positions[pairs], kind="stable")])
 
-    def _stays_out(self, pair: int, place: int) -> bool:
+    def _stays_out(self, pair: int, place: int, multiple: float) -> bool:
         later = self.floor.error[pair, place + 1 :]
         later = later[~np.isnan(later)]
-        return not len(later) or bool(np.median(later) > _STAYS_OUT * self.floor.noise[pair, place])
+        return not len(later) or bool(np.median(later) > multiple * self.floor.noise[pair, place])
 
     def follows(self, departure: Departure) -> Flags:
         """The rows whose later checkpoints the departure accounts for."""
         starts = np.full(self.reqs.max() + 1, np.iinfo(np.int64).max)
         np.minimum.at(starts, self.reqs[departure.pairs], self.positions[departure.pairs])
-        # It may have begun in rows that lack the checkpoint, as most rows lack a recurrent state.
-        cleared = (self.positions < starts[self.reqs]) & ~np.isnan(self.floor.error[:, departure.place])
+        cleared = (self.positions < starts[self.reqs]) & self._rule_out(departure)
         reached = np.unique(self.reqs[departure.pairs])
         after = np.zeros_like(starts)
         np.maximum.at(after, self.reqs[cleared], self.positions[cleared] + 1)
@@ -104,6 +124,16 @@ class Evidence:
         if len(reached) > 1:  # it is no one request's, so it reaches the rest too
             starts[:] = starts.min()
         return np.asarray(self.positions >= starts[self.reqs])
+
+    def _rule_out(self, departure: Departure) -> Flags:
+        """The rows that would show the departure if they had it.
+
+        Most rows lack a recurrent state, the first token's massive activations drown a fault, and one that is faint
+        where it shows can hide in any row that rounding has reached.
+        """
+        error, noise = self.floor.error[:, departure.place], self.floor.noise[:, departure.place]
+        faint = np.bool_(len(departure.pairs) > 1 and np.median((error / noise)[departure.pairs]) < _FAINT)
+        return np.asarray((error == 0) | (~np.isnan(error) & (self.positions > 0) & ~faint))
 
 
 def _in_runs(above: Flags, size: int) -> Flags:

@@ -22,6 +22,7 @@ _PER_POSITION = 1e-7  # RoPE's angles are float32 products, and two formulas for
 _MOST_GROWTH = 16  # times the minimum. Without a limit, an error that grows slowly would raise its own floor forever.
 _MOST_HIDDEN_LAYERS = 3
 _ON_ONE_ROW = (".mlp.in", ".moe.route", ".mlp.out", ".resid")
+_UNSTEADY = 3  # times the median row's error
 _MILD_KEY = 10  # attention's scores, and so their rounding, grow as the square of larger keys
 
 
@@ -67,8 +68,13 @@ class Floor:
     error: Matrix  # the distance, less what storing the sketches can add. NaN for ids that rounding may flip.
     growth: Matrix  # no larger than the error
     noise: Matrix
-    # Where rounding can hit one row hard: a few neurons make a massive activation, or a route flips.
+    # Where rounding can hit one row hard: a few neurons make a massive activation, a route flips, or the row has
+    # already magnified it far more than the others.
     erratic: Flags
+    stretched: Flags  # where only the row's length is off
+    # For each checkpoint: whether it sees the layer before it only through the residual stream, which dilutes a fault.
+    # The first two layers are left out, as rounding itself sets in there.
+    diluted: Flags
 
     @classmethod
     def of(
@@ -89,26 +95,52 @@ class Floor:
         error[np.array([each.discrete for each in checkpoints], bool) & ~(settled & precision.same_code)] = np.nan
         minimum = np.where(settled, precision.rounding, precision.minimum(checkpoints)).astype(np.float32)
         least = minimum + (positions[:, None] * _PER_POSITION).astype(np.float32)
-        noise = np.fmax(
-            least, np.minimum(_inherited(error, distances.peak, checkpoints, precision), least * _MOST_GROWTH)
-        )
+        earlier = _largest_before(error)
+        inherited = _with_sharp_attention(earlier, distances.peak, checkpoints, precision)
+        noise = np.fmax(least, np.minimum(inherited, least * _MOST_GROWTH))
         if gap is not None:
             known = np.isfinite(gap) & ~np.isnan(error)
-            medians = np.array([np.median(own[ok]) if ok.any() else 0 for own, ok in zip(gap.T, known.T, strict=True)])
-            measured = np.maximum(np.maximum(np.where(known, gap, 0), medians.astype(np.float32)), least)
+            measured = np.maximum(np.maximum(np.where(known, gap, 0), _medians(gap, known)), least)
             # The engine's routes flip on other rows than the reference's do.
             noise = np.where(~known.any(0) | routed, np.maximum(measured, noise), measured)
-        return cls(error, distances.growth.clip(-error, error), noise, distances.spiky | (routed & ~settled))
+        unsteady = (earlier > _UNSTEADY * _medians(earlier, ~np.isnan(error))) & (earlier > least)
+        # Such a row may be on the verge of a massive activation. If only one run tips over, the rest of it is lost.
+        noise = np.fmax(noise, _largest_before(np.where(unsteady & distances.spiky & np.isfinite(error), error, 0)))
+        for place in np.flatnonzero([each.name == "logits" for each in checkpoints]):
+            noise[:, place] *= _cancelled(distances.peak[:, place], ~np.isnan(error[:, place]))
+        erratic = distances.spiky | (routed & ~settled) | unsteady
+        diluted = (_layers_crossed(checkpoints) == 1) & np.array([(each.layer or 0) > 1 for each in checkpoints], bool)
+        return cls(error, distances.growth.clip(-error, error), noise, erratic, distances.stretched, diluted)
 
 
 def _code(header: Header) -> object:
     return header.versions, header.sizes.tp, [header.engine.get(key) for key in ("model_class", "attention_backend")]
 
 
-def _inherited(error: Matrix, peaks: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision) -> Matrix:
+def _largest_before(error: Matrix) -> Matrix:
+    largest = np.zeros_like(error)
+    largest[:, 1:] = np.fmax.accumulate(error[:, :-1], 1)
+    return largest
+
+
+def _medians(values: Matrix, known: Flags) -> Matrix:
+    """Of each checkpoint's rows."""
+    columns = zip(values.T, (known & ~np.isnan(values)).T, strict=True)
+    return np.array([np.median(own[ok]) if ok.any() else 0 for own, ok in columns], np.float32)
+
+
+def _cancelled(peaks: Matrix, known: Flags) -> Matrix:
+    """Some models add a large constant to most rows' logits. A row without it has the same error, on far less."""
+    usual = np.median(peaks[known]) if known.any() else 0
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(usual / peaks, nan=1).clip(1, _MOST_GROWTH), np.float32)
+
+
+def _with_sharp_attention(
+    earlier: Matrix, peaks: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision
+) -> Matrix:
     """The rounding that each checkpoint takes over from those before it."""
-    inherited = np.zeros_like(error)
-    inherited[:, 1:] = np.fmax.accumulate(error[:, :-1], 1)
+    inherited = earlier.copy()
     for place in np.flatnonzero([each.name.endswith(".kv") for each in checkpoints[:-1]]):
         sharpened = precision.rounding * np.square(peaks[:, place].clip(max=1e6) / _MILD_KEY)
         inherited[:, place + 1] = np.fmax(inherited[:, place + 1], sharpened)

@@ -40,3 +40,10 @@ def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list
         if quiet and error[own[0]] > _LOUD * noise and (part != "kv" or np.abs(growth[own]).max() < _QUIET * noise):
             found[part] = own
     return found
+
+
+def feeds(checkpoints: list[Checkpoint], inner: int, place: int) -> bool:
+    """Whether `place` is the output of the block that holds `inner`. If that is wrong, `inner` is no mere layout."""
+    later = range(inner + 1, len(checkpoints))
+    end = next((at for at in later if checkpoints[at].name.endswith(("attn.out", "mlp.out"))), inner)
+    return inner < place <= end

@@ -1,6 +1,6 @@
 """How far apart paired rows are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from .cells import Cells
 
 Matrix = NDArray[np.float32]  # [pairs, checkpoints]
 SPIKY = 0.6
+_STRAIGHT = 0.25  # of the change in length
 _CELLS_AT_ONCE = 1 << 17
 _MOST_APART = 100  # what a row of zeros is from any other
 
@@ -23,13 +24,14 @@ class Distances:
     growth: Matrix  # the logarithm of the bad norm over the good one
     peak: Matrix  # the good row's largest magnitude
     spiky: Flags  # whether that one element is most of the row
+    stretched: Flags  # whether the bad row keeps its direction, and only its length is off
     exact: Flags  # whether dumps gave the figures
 
     @classmethod
     def unknown(cls, shape: tuple[int, int]) -> Self:
         apart, growth, peak = np.zeros((3, *shape), np.float32)
         apart.fill(np.nan)
-        return cls(apart, growth, peak, np.zeros(shape, bool), np.zeros(shape, bool))
+        return cls(apart, growth, peak, *np.zeros((3, *shape), bool))
 
     @classmethod
     def of(cls, pairs: Alignment) -> Self:
@@ -41,10 +43,16 @@ class Distances:
             chunk = slice(start, start + size)
             good, bad = pairs.cells(chunk)
             result.apart[chunk], result.growth[chunk] = between(good, bad)
+            result.stretched[chunk] = _turn(good, bad) < _STRAIGHT * np.abs(result.growth[chunk])
             result.peak[chunk], result.spiky[chunk] = good["peak"], good["peak"] > SPIKY * good["norm"]
         discrete = [checkpoint.discrete for checkpoint in pairs.checkpoints]
         result.apart[:, discrete], result.growth[:, discrete] = np.sign(result.apart[:, discrete]), 0
         return result
+
+    def without(self, places: list[int]) -> Self:
+        apart = self.apart.copy()
+        apart[:, places] = np.nan
+        return replace(self, apart=apart)
 
 
 def between(good: Cells, bad: Cells) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -55,6 +63,13 @@ def between(good: Cells, bad: Cells) -> tuple[NDArray[Any], NDArray[Any]]:
     apart = np.where(good["nonfinite"] != bad["nonfinite"], np.inf, apart)
     apart[(good["hash"] == 0) | (bad["hash"] == 0) | (good["parts"] != bad["parts"])] = np.nan
     return apart, np.where(np.isfinite(apart), growth, 0)
+
+
+def _turn(good: Cells, bad: Cells) -> NDArray[Any]:
+    """The distance that is left once both rows have a norm of 1."""
+    with np.errstate(all="ignore"):
+        a, b = (cells["sums"] / cells["norm"][..., None] for cells in (good, bad))
+        return np.asarray(np.sqrt(np.square(b - a).mean(-1)))
 
 
 def relative(error: Any, good_norm: Any, bad_norm: Any) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -32,7 +32,7 @@ class Diff:
         findings = [picks.with_parting(departure_finding(comparison, each, kind)) for each in comparison.departures]
         findings = sorted(findings + picks.findings(), key=lambda finding: finding.pos or 0)
         findings += [*flip_notes(comparison), *_both_nonfinite(comparison), *_own_notes(bad), *_own_notes(good)]
-        checks = [_compared(comparison), picks.coverage(), *_left_out(comparison, unpaired)]
+        checks = [_compared(comparison), picks.coverage(), *_left_out(comparison, unpaired), *_too_faint(comparison)]
         result = cls(comparison, [], checks, differing_settings(good.header, bad.header), decode).with_findings(
             findings
         )
@@ -112,12 +112,8 @@ def _left_out(comparison: Comparison, unpaired: str) -> list[Coverage]:
         if lone := [
             f"{part} ({n})" if n > 1 else part for part, n in parts.items() if part not in comparison.other_layouts
         ]:
-            spots.append(
-                (
-                    "checkpoints",
-                    f"{listed(lone, 12)}, which {side.label} has, and the other lacks or holds in another form",
-                )
-            )
+            why = f"which {side.label} has, and the other lacks or holds in another form"
+            spots.append(("checkpoints", f"{listed(lone, 12)}, {why}"))
     if comparison.other_layouts:
         why = "the two lay it out differently in every layer, and agree on what follows from it"
         spots.append(("checkpoints", f"{listed(comparison.other_layouts)}: {why}"))
@@ -128,6 +124,23 @@ def _left_out(comparison: Comparison, unpaired: str) -> list[Coverage]:
         if side.other_runs
     ]
     return [Coverage(name, False, reason=reason) for name, reason in dict.fromkeys(spots)]
+
+
+def _too_faint(comparison: Comparison) -> list[Coverage]:
+    """The faults that this much rounding can hide."""
+    precision, sides = comparison.precision, (comparison.pairs.good, comparison.pairs.bad)
+    if comparison.departures or not comparison.compared.any():
+        return []
+    reasons = []
+    if precision.dtype == "bfloat16" and any(side.header.level != "deep" for side in sides):
+        reasons.append(
+            "in bfloat16, a block that is wrong in a few rows, or by a quarter, may need VLLM_TAP=deep to show"
+        )
+    if precision.flips_routes:
+        reasons.append(
+            "after an MoE router, a fault in a few rows passes for a flipped route: float32 tells them apart"
+        )
+    return [Coverage("faint faults", False, reason=reason) for reason in reasons]
 
 
 def _both_nonfinite(comparison: Comparison) -> list[Finding]:

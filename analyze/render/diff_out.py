@@ -98,7 +98,7 @@ def write_checks(out: Terminal, checks: list[Coverage]) -> None:
 
 
 def _prompts(out: Terminal, prompts: list[Prompt]) -> None:
-    out.line("  The engine computes what the model does. If the output is wrong, look at the prompt and its template.")
+    out.line("  Within rounding, the engine computes what the model does. If the output is wrong, look at the prompt.")
     distinct = list({tuple(prompt.tokens): prompt for prompt in reversed(prompts)}.values())[::-1]
     for prompt in distinct[:_MOST_PROMPTS]:
         out.heading(prompt.req)

@@ -76,6 +76,20 @@ def test_a_blip_that_does_not_stay_out_is_no_fault(good, tap, report):
     assert report("diff", good, record(tap, ASKS, scale(1.0015, 3, "a", "L0.mlp.in"))).code == 0
 
 
+def test_logits_that_lack_the_usual_offset_have_the_usual_error(tmp_path, report):
+    """GPT-2's are near -100 in most rows. Rounding moves that offset, which is all of a row where it is near 0."""
+
+    def offset(error):
+        def tamper(step, rank, rows, tensors):
+            tensors["logits"] += error - 100
+            tensors["logits"][rows["a"]] += 100 * (step == 3)
+
+        return tamper
+
+    good, near, far = (record(tmp_path / str(error), ASKS, offset(error)) for error in (0, 0.004, 0.5))
+    assert [report("diff", good, each).code for each in (near, far)] == [0, 1]
+
+
 def test_shards_add_up_and_a_bad_one_is_named(good, tmp_path, report):
     two, four = sharded(tmp_path / "two", 2, vectors=StepRange()), sharded(tmp_path / "four", 4)
     for result in (report("diff", good, two), report("diff", two, four)):
