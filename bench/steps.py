@@ -109,13 +109,15 @@ def ops(folder: Path, layers: str) -> dict[str, Any]:
 def thread(folder: Path) -> dict[str, Any]:
     os.environ["VLLM_TAP_AUDIT_MB"] = "8"  # 512 rows a step, as a GPU's default is for an 8B model
     meter = Meter(count_ops=False)
-    engine, seconds = tiny(folder, 32, 64), []
-    for _ in range(30):
+    engine, steps, seconds = tiny(folder, 32, 64), 64, 0.0  # two pages' worth, so that new blocks are counted in
+    others = time.process_time() - time.thread_time()
+    for _ in range(steps):
         meter.reset()
         engine.step()
-        seconds.append(meter.seconds)
+        seconds += meter.seconds
+    others = time.process_time() - time.thread_time() - others
     engine.check_nothing_was_lost()
-    return {"ms": np.median(seconds) * 1000}
+    return {"ms": seconds / steps * 1000, "writer_ms": others / steps * 1000}
 
 
 def rival(folder: Path, name: str, rounds: str) -> dict[str, Any]:

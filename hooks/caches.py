@@ -15,6 +15,8 @@ from .groups import cache_groups
 from .points import CacheRow, Points, State
 from .side_caches import SideCaches
 
+_CACHE = operator.attrgetter("kv_cache")
+
 
 class Caches:
     def __init__(self, runner: Any, recorder: Recorder, points: Points) -> None:
@@ -44,7 +46,7 @@ class Caches:
         recurrent = any(cache.policy and cache.policy.recurrent for cache in caches.values())
         self._has_drafted_states = recurrent and self._runner.decode_query_len > 1
         tables = self._auditor.bind(caches, self._runner.vllm_config.kv_transfer_config is not None)
-        self._bound = [module.kv_cache for module in self._modules]
+        self._bound = list(map(_CACHE, self._modules))
         return tables + self._side.bind(cache_groups(self._runner), names)
 
     def let_go(self, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +56,7 @@ class Caches:
 
     def enter(self, ended: list[str], has_tokens: bool) -> None:
         """On entry to a step, which may zero and reuse the pages of requests that have ended."""
-        if self._bound is not None and not all(map(operator.is_, self._bound, (m.kv_cache for m in self._modules))):
+        if self._bound is not None and not all(map(operator.is_, self._bound, map(_CACHE, self._modules))):
             self.let_go()
         self._recorder.close_rows(ended)
         if self._bound is None and has_tokens:
@@ -81,8 +83,8 @@ class Caches:
             self._recorder.capture.note_picked("accepted", accepted, batch.idx_mapping)
 
     def after_forward(self, slots_by_layer: dict[str, Tensor]) -> None:
-        note = self._recorder.capture.note
-        slots = {group: note(f"slots{group}", slots_by_layer[name]).long() for group, name in self._slot_layers.items()}
+        note = self._recorder.capture.note_index
+        slots = {group: note(f"slots{group}", slots_by_layer[name]) for group, name in self._slot_layers.items()}
         self._auditor.after_forward(self._recorder.batch, self._block_tables, slots)
         self._side.after_forward(self._runner.execute_model_state)
 

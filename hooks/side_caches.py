@@ -29,7 +29,7 @@ class SideCaches:
 
     def after_forward(self, state: Any) -> None:
         for layer, row, table in self._reads:
-            slots = self._capture.note(f"slots:{layer}", state.attn_metadata[layer].slot_mapping).long()
+            slots = self._capture.note_index(f"slots:{layer}", state.attn_metadata[layer].slot_mapping)
             self._capture.take_table(table, row.written(slots), TOKENS)
 
     def _table(self, rows: list[SideRow]) -> Table:

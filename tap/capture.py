@@ -97,6 +97,10 @@ class Capture:
         """Keeps a small tensor whole, under a name that the writer reads, and returns the copy."""
         return self._numbers.claim(name, tensor.shape, tensor.dtype).copy_(tensor)
 
+    def note_index(self, name: str, index: Tensor) -> Tensor:
+        """The same, as the kernels want an index."""
+        return self._numbers.claim(name, index.shape, torch.int64).copy_(index)
+
     def note_picked(self, name: str, tensor: Tensor, index: Tensor) -> None:
         torch.index_select(tensor, 0, index, out=self._numbers.claim(name, index.shape, tensor.dtype))
 
@@ -123,9 +127,15 @@ class Capture:
         self.take(name, logits, LOGITS)
 
     def note_top_logits(self, processed: Tensor) -> None:
-        values, ids = processed.topk(min(TOP_LOGITS, processed.shape[1]))
-        self.note(f"top_ids{self._top_pieces}", ids)
-        self._numbers.claim(f"top_values{self._top_pieces}", values.shape, torch.float32).copy_(values)
+        rows, vocabulary = processed.shape
+        shape = rows, min(TOP_LOGITS, vocabulary)
+        ids = self._numbers.claim(f"top_ids{self._top_pieces}", shape, torch.int64)
+        values = self._numbers.claim(f"top_values{self._top_pieces}", shape, torch.float32)
+        if processed.dtype == torch.float32:
+            torch.topk(processed, shape[1], out=(values, ids))
+        else:
+            for kept, top in zip((values, ids), processed.topk(shape[1]), strict=True):
+                kept.copy_(top)
         self._top_pieces += 1
 
     def table(self, views: dict[str, Tensor], places: dict[str, int]) -> Table:

@@ -1,7 +1,7 @@
 """What the engine's thread hands to the writer for one step, and how it becomes a record."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,8 +37,7 @@ class Arrival:
         return replace(admission, media=digests + admission.media)
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     step: int
     time: float
     weights: int

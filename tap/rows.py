@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,7 @@ DUMP_MARK = "tapdump"
 TWIN_ROWS_HELD = 16
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """The host's view of a step. Each array has one entry for each request, and is the recorder's to keep."""
 
     reqs: list[str]

@@ -1,10 +1,12 @@
 """The kernel for CPUs, compiled by numba. It works through a row in chunks that stay in the first-level cache."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -37,26 +39,22 @@ _FIRST, _MASKED, _COLUMN, _HELD_AT, _PLACE = range(9, _FIELDS)
 
 
 def print_tensor(tensor: Tensor, source: Source, targets: Targets, way: int, rows: int) -> None:
-    _print_one(tuple(source), _words(tensor), _addresses(targets), way)
+    _print_one(tuple(source), _words(tensor.dtype), targets.addresses, way)
 
 
 def print_table(table: Table, index: Tensor, targets: Targets, way: int, rows: int) -> None:
-    where = table.fields.data_ptr(), len(table.sources), index.data_ptr()
-    _print_many(where, _words(table.views[0]), _addresses(targets), way)
+    where = table.address, len(table.sources), index.data_ptr()
+    _print_many(where, _words(table.dtype), targets.addresses, way)
 
 
 def hash_table(table: Table, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    where = table.fields.data_ptr(), len(table.sources), index.data_ptr()
+    where = table.address, len(table.sources), index.data_ptr()
     _hash_many(where, index.numel(), table.dtype.itemsize, out.data_ptr() + start, columns)
 
 
-def _words(tensor: Tensor) -> tuple[int, int, int]:
-    dtype = tensor.dtype
-    return dtype.itemsize, kind_of(dtype), values_of(dtype, tensor.device).data_ptr()
-
-
-def _addresses(to: Targets) -> tuple[int, ...]:
-    return to.order.data_ptr(), to.prints.data_ptr(), to.columns, to.vectors.data_ptr(), to.vectors.numel()
+@cache
+def _words(dtype: torch.dtype) -> tuple[int, int, int]:
+    return dtype.itemsize, kind_of(dtype), values_of(dtype, torch.device("cpu")).data_ptr()
 
 
 def _compiled(function: F) -> F:

@@ -33,12 +33,12 @@ def print_tensor(tensor: Tensor, source: Source, targets: Targets, way: int, row
 
 
 def print_table(table: Table, index: Tensor, targets: Targets, way: int, rows: int) -> None:
-    where = table.fields.data_ptr(), index.data_ptr(), *_targets(targets, table.views[0])
+    where = table.address, index.data_ptr(), *_targets(targets, table.views[0])
     print_many[(rows, len(table.sources))](*where, way, **constants(table.dtype), num_warps=WARPS)
 
 
 def hash_table(table: Table, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    where = table.fields.data_ptr(), index.data_ptr(), out.data_ptr() + start, columns
+    where = table.address, index.data_ptr(), out.data_ptr() + start, columns
     hash_many[(index.numel(), len(table.sources))](*where, WORD=_WORDS[table.dtype.itemsize], num_warps=WARPS // 2)
 
 
@@ -47,8 +47,7 @@ def constants(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _targets(to: Targets, like: Tensor) -> tuple[int, ...]:
-    values = values_of(like.dtype, like.device).data_ptr()
-    return to.order.data_ptr(), to.prints.data_ptr(), to.columns, to.vectors.data_ptr(), to.vectors.numel(), values
+    return *to.addresses, values_of(like.dtype, like.device).data_ptr()
 
 
 def _kernel(function: Any) -> Any:

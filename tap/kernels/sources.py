@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +98,7 @@ class Table:
     def __init__(self, views: list[Tensor], sources: list[Source]) -> None:
         self.views, self.sources, self.dtype = views, sources, views[0].dtype
         self.fields = upload(torch.from_numpy(np.array(sources, np.int64)), views[0].device)
+        self.address = self.fields.data_ptr()
 
 
 @dataclass(frozen=True)
@@ -108,3 +109,7 @@ class Targets:
     prints: Tensor  # bytes that start with [rows, columns] of `prints.RAW`
     columns: int
     vectors: Tensor  # bytes
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        return self.order.data_ptr(), self.prints.data_ptr(), self.columns, self.vectors.data_ptr(), len(self.vectors)

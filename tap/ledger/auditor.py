@@ -114,6 +114,8 @@ class Auditor:
     def after_forward(self, batch: Batch, tables: Sequence[Tensor], slots: dict[int, Tensor]) -> None:
         """`slots` are int64 and contiguous, for each group that has them."""
         capture = self._capture
+        for group in self._layout.policies:
+            self._note_table(group, batch, tables[group])
         for group, reads in self._states.items():
             for table, index in reads:
                 capture.take_table(table, index, STATES)
@@ -124,8 +126,6 @@ class Auditor:
             if group in self._paged:
                 capture.note_hashes(f"written{group}", [(table, index) for table in self._reads[group]])
                 self._audit(group)
-        for group in self._layout.policies:
-            self._note_table(group, batch, tables[group])
 
     def open_step(self) -> None:
         if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes

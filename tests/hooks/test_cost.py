@@ -39,7 +39,7 @@ def test_nothing_on_a_step_s_path_waits_for_the_device(record, tap, report, mode
     requests = [Request(name, [5, 6] * 20, {"max_tokens": n}) for name, n in (("a", 6), ("b", 3), ("tapdump", 3))]
     ((ops, waits),) = metered(record, model, requests, "deep", [9], engine=engine)
     assert waits == []
-    assert ops.keys() >= {"print_tensor", "print_table", "hash_table", "aten.topk.default"}
+    assert ops.keys() >= {"print_tensor", "print_table", "hash_table", "aten.topk.values"}
     assert report(tap).code == 0
 
 
