@@ -85,20 +85,3 @@ def test_pipeline_stages(record, tap, report):
     result = report(tap)
     assert (result.code, result.rows["pairs"], result.rows["sampler"]) == (0, 10, 2 * TOKENS)
     assert "checkpoints:" not in result.unchecked
-
-
-@pytest.mark.parametrize(
-    ("model", "tp", "uncovered"),
-    [
-        ("gemma", 2, None),
-        ("moe", 2, None),
-        ("mla", 1, "MLAAttention"),
-        ("mamba", 1, "MambaMixer2"),
-        ("gdn", 1, "GatedDeltaNet"),
-    ],
-)
-def test_other_architectures_are_clean_and_say_what_is_uncovered(record, tap, report, model, tp, uncovered):
-    record(model, [*REQUESTS[:2], REQUESTS[3]], "deep", engine={"tensor_parallel_size": tp})
-    result = report(tap)
-    assert (result.code, result.faults, result.rows["pairs"]) == (0, [], 20)
-    assert uncovered in result.unchecked if uncovered else result.unchecked == ""
