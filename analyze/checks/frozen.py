@@ -8,12 +8,24 @@ import numpy as np
 
 from ...tap.mixing import Hashes
 from ...tap.record import REPLICATED, Header, Ints, Step
-from ..findings import Coverage, Finding
+from ..findings import Coverage, Finding, Severity
 from ..phrases import count, listed
 from ..stream import Moment
 from .base import Check, Context, Reported, deeper
 
 _FEWEST_TOKENS = 3  # two ids may share an embedding, as reserved ones do
+
+
+@dataclass(frozen=True)
+class _Sort:
+    severity: Severity
+    what: str
+    advice: str | None = None
+
+
+_STALE = _Sort("fault", "frozen")
+_ZEROS = _Sort("note", "all zeros")
+_UNWRITTEN = _Sort("fault", "all zeros in the cache", "the layer's writes do not land: try another attention backend")
 
 
 @dataclass(frozen=True)
@@ -127,24 +139,27 @@ class Frozen(Check[Step]):
         if self.context.req not in req or self._reported.has(req):
             return
         zero = ~np.any([step.prints.norms(row) for step in steps], 0)
-        if stale := [column for column in frozen if not zero[column]]:
+        cached = [column for column in frozen if zero[column] and header.checkpoints[column].name.endswith(".kv")]
+        # Tokens whose embeddings are zeros leave such rows too, but only in the first layer.
+        unwritten = cached if any(header.checkpoints[column].layer for column in cached) else []
+        if bad := [column for column in frozen if column in unwritten or not zero[column]]:
             self._reported.is_new(req)
-            self._explain(header, steps[0], row, stale[0], frozen[stale[0]], zeros=False)
+            self._explain(header, steps[0], row, bad[0], frozen[bad[0]], _UNWRITTEN if zero[bad[0]] else _STALE)
             return
         # A block that was pruned, or added with zero weights, is healthy and gives zeros.
         column = next(iter(frozen))
         if (checkpoint := header.checkpoints[column]).layout == REPLICATED and checkpoint.name not in self._noted:
             self._noted.add(checkpoint.name)
-            self._explain(header, steps[0], row, column, frozen[column], zeros=True)
+            self._explain(header, steps[0], row, column, frozen[column], _ZEROS)
 
-    def _explain(self, header: Header, step: Step, row: int, column: int, streak: _Streak, zeros: bool) -> None:
+    def _explain(self, header: Header, step: Step, row: int, column: int, streak: _Streak, sort: _Sort) -> None:
         order, req = self.context.order, step.req_of(step.rows[row])
         place = int(order.spread(header.rank, np.arange(len(header.checkpoints)) == column, False).argmax())
         where = order.locate(place, order.spread(header.rank, step.prints.hashes[row] != 0, True))
         finding = Finding(
             "frozen",
-            "note" if zeros else "fault",
-            f"{where['checkpoint']} is {'all zeros' if zeros else 'frozen'}",
+            sort.severity,
+            f"{where['checkpoint']} is {sort.what}",
             f"From position {streak.pos} on, {req} has the same bits at {where['checkpoint']} as in the step before, "
             f"although its tokens differ ({listed(sorted(streak.tokens))}).",
             step=streak.step,
@@ -152,7 +167,7 @@ class Frozen(Check[Step]):
             req=req,
             pos=streak.pos,
             evidence={"tokens": sorted(streak.tokens), "seen_at_step": step.step},
-            next=deeper(header),
+            next=sort.advice or deeper(header),
             **where,
         )
         self.report(finding, place - 0.05)  # before the split from a twin that it explains

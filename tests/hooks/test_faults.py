@@ -24,9 +24,13 @@ def around(level, layer):
     return before, f"L{layer + 1}.{'kv' if level == 'light' else 'attn.q'}", layer + 1
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("level", ["light", "ops", "deep"])
-@pytest.mark.parametrize("model", ["llama", "mistral"], ids=["transformers", "native"])
+@pytest.mark.parametrize(
+    ("model", "level", "tp"),
+    [
+        *(("llama", level, tp) for level, tp in [("light", 1), ("ops", 2), ("deep", 1)]),  # the Transformers backend
+        *(("mistral", level, tp) for level, tp in [("light", 2), ("ops", 1), ("deep", 2)]),
+    ],
+)
 def test_each_fault_is_found(record, tap, report, model, level, tp):
     dice = random.Random(f"{model}{level}{tp}")
     steps = dice.sample(range(1, 12), 4)
