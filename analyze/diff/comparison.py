@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -26,14 +25,14 @@ class Comparison:
     vectors: tuple[Vectors, Vectors]  # the good run's and the bad run's
 
     @classmethod
-    def of(cls, pairs: Alignment, gap: Matrix | None = None) -> Self:
+    def of(cls, pairs: Alignment, gap: Matrix | None = None) -> "Comparison":
         """`gap` is a reference's, for the floor."""
         headers, rows, checkpoints = (pairs.good.header, pairs.bad.header), pairs.rows, pairs.checkpoints
         precision, distances = Precision.of(*headers), Distances.of(pairs)
         vectors = Vectors(pairs.good), Vectors(pairs.bad)
         sharpen(distances, pairs, *vectors)
 
-        def judged(kept: Distances, layouts: list[str]) -> Self:
+        def judged(kept: Distances, layouts: list[str]) -> Comparison:
             floor = Floor.of(kept, checkpoints, rows["pos"], precision, gap)
             routed = precision.after_a_router(checkpoints)
             evidence = Evidence(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)

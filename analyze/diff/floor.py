@@ -154,7 +154,8 @@ def _settled(apart: Matrix, checkpoints: Sequence[Checkpoint]) -> Flags:
         settled[:, 1:] = np.fmax.accumulate(apart[:, :-1], 1) == 0
         routes = [at for at, each in enumerate(checkpoints[:-1]) if each.name.endswith(".moe.route")]
         settled[:, np.add(routes, 1, dtype=int)] &= ~np.isnan(apart[:, routes])
-    return settled & np.array([each.name.endswith(_ON_ONE_ROW) for each in checkpoints], bool)
+    settled &= np.array([each.name.endswith(_ON_ONE_ROW) for each in checkpoints], bool)
+    return settled
 
 
 def _layers_crossed(checkpoints: Sequence[Checkpoint]) -> Floats:

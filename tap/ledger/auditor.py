@@ -194,7 +194,7 @@ class Auditor:
         rows = self._rows(group, None, starts, lengths, (first + np.arange(steps * each)) % total)
         self._cursors[group] = rows.seats[-1], rows.positions[-1] + 1
         stops = zip(*(column.reshape(steps, each) for column in rows), strict=True)
-        indices = self._capture.upload(rows.slots).split(each)
+        indices = torch.split(self._capture.upload(rows.slots), each)
         self._tours[group].extend(
             (Rows(*stop), index, total - each) for stop, index in zip(stops, indices, strict=True)
         )
