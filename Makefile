@@ -3,13 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-fast test-versions lint bench bench-recorder bench-report bench-weights noise
+.PHONY: demo test test-engines test-others test-fast test-versions lint bench bench-recorder bench-report bench-weights noise
 
 demo: $(VENV)/.vllm
 	$(BIN)/python -m fixtures.demo
 
+# One engine runs at a time, and the other tests beside it.
 test: $(VENV)/.vllm
-	$(BIN)/python -m pytest
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-engines test-others
+
+test-engines: $(VENV)/.vllm
+	$(BIN)/python -m pytest -m vllm
+
+test-others: $(VENV)/.vllm
+	$(BIN)/python -m pytest -m "not vllm" --quiet
 
 test-fast: $(VENV)/.base
 	$(BIN)/python -m pytest -m "not vllm and not slow"

@@ -66,7 +66,7 @@ class WorkerTap:
         level = self._settings.level
         points = find_points(runner.model, config, level, header.coords.tp, first_stage=header.coords.pp == 0)
         points.extend(output_points(runner))
-        warnings = [warning] if (warning := support.version_warning()) else []
+        warnings = [*filter(None, [support.version_warning()]), *points.warnings]
         if level == "deep" and config.compilation_config.mode:
             warnings.append(_CHANGES_FUSION)
         header = replace(header, checkpoints=points.checkpoints, uncovered=points.uncovered, warnings=warnings)

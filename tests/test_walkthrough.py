@@ -19,6 +19,7 @@ def test_the_walkthrough(tmp_path, cli, report, monkeypatch):
     (start, _), *steps = re.findall(r"```sh\n(.*?)\n```\n\n(?:```\n(.*?)\n```)?", PAGE, re.DOTALL)
     variable, _, _, *flags = shlex.split(start)
     env = dict([variable.split("=")]) | faults.environment([FAULT]) | {"VLLM_API_KEY": "dummy"}
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # it starts sooner. test_serve.py has the default.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_API_KEY", "dummy")
     monkeypatch.setenv("no_proxy", "127.0.0.1")

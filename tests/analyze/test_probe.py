@@ -58,7 +58,8 @@ def test_a_healthy_server_is_clean_each_time(tmp_path, tap, cli, report, monkeyp
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     flags = [*real.flags_for(models.save("mistral", tmp_path)), "--enforce-eager", "--tensor-parallel-size=2"]
-    with real.serve(tmp_path, flags, {"VLLM_TAP": "1", "VLLM_TAP_DIR": str(tap)}) as port:
+    env = {"VLLM_TAP": "1", "VLLM_TAP_DIR": str(tap), "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    with real.serve(tmp_path, flags, env) as port:
         command = ["probe", f"http://127.0.0.1:{port}/v1", tap, "--tokens", ",".join(map(str, range(40)))]
         text, result = cli(*command, "--max-tokens", 3), report(*command, "--max-tokens", 20)
     assert (text.code, text.out.startswith("CLEAN")) == (0, True), text.out + text.err

@@ -62,7 +62,10 @@ def test_one_that_fits_nowhere_is_said_and_the_rest_are_taken(record, tap, repor
 @pytest.mark.vllm
 def test_under_compilation(record, tap, tmp_path, report):
     env = {"TORCH_COMPILE_DISABLE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
-    engine = {"enforce_eager": False, "compilation_config": {"backend": "eager"}}
+    engine = {
+        "enforce_eager": False,
+        "compilation_config": {"backend": "eager", "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}},
+    }
     record("mistral", TWINS, "deep", env, engine=engine, config={"num_hidden_layers": 1}, setup=CALL)
     assert any("'L0.mlp.act'" in graph.read_text() for graph in tmp_path.rglob("computation_graph.py"))
     assert "L0.mlp.act" in names(tap)

@@ -49,6 +49,19 @@ def test_faults_among_drafts(record, tap, report, stages):
     assert fine.rows["positions"] > fine.rows["fed"] >= 18 + 15
 
 
+def test_a_draft_model_is_left_out_and_its_target_is_checked(record, tap, tmp_path, report):
+    """The model drafts for itself, so both have layers of the same numbers and classes."""
+    from fixtures import models
+
+    drafts = {"method": "draft_model", "model": models.save("mistral", tmp_path)["model"], "num_speculative_tokens": 2}
+    requests = [Request(name, PROMPT, {"max_tokens": 9, "logprobs": None}) for name in ("twin-a", "twin-b", "flipped")]
+    planted = [Fault("bit_flip", "flipped", 3, layer=2, pos=1)]
+    record("mistral", requests, "deep", engine={"speculative_config": drafts}, faults=planted)
+    assert report(tap, "--req", "flipped").first("kind", "layer", "pos") == ("kv_changed", 2, 1)
+    healthy = report(tap, "--steps", "1-2")
+    assert (healthy.code, healthy.rows["positions"], "checkpoints:" in healthy.unchecked) == (0, 3 * (5 + 3), False)
+
+
 @pytest.mark.parametrize("model", ["mistral", "moe"])
 def test_replicas_with_different_batches(tmp_path, report, model):
     """Dense replicas all believe that they are the first. An idle MoE replica runs dummy steps."""

@@ -196,18 +196,18 @@ lengths = SparseMLABuilder._kv_lens_host
 def short(builder, batch):
     rows, planned, exact = lengths(builder, batch)
     planned = planned.clone()
-    planned[0] -= batch.seq_lens[0].item() == 12
+    planned[(batch.seq_lens == 12).nonzero()] = 7
     return rows, planned, exact
 SparseMLABuilder._kv_lens_host = short
 """
-    prompts = {"planned": PROMPT, "replaced": [1, 2, 3], "donor": [4, 5, 6], "fine": PROMPT[::-1]}
+    prompts = {"planned": PROMPT, "replaced": [1, 2, 3], "donor": [4, 5, 6], "fine": PROMPT[1:]}
     requests = [Request(name, prompt, {"max_tokens": LAST}) for name, prompt in prompts.items()]
     faults = [Fault("overwritten_state", "replaced", LAST, index=1, other="donor")]
     record("kda", requests, engine=RAW, config={"index_topk": 8}, faults=faults, between={0: plan})
     where = ("kind", "layer", "pos")
     assert report(tap, "--req", "planned").first(*where) == ("plan_mismatch", 1, 11)
     assert report(tap, "--req", "replaced").first(*where, "checkpoint") == ("state_changed", 0, 4, "L0.state")
-    assert (report(tap, "--req", "fine").code, report(tap).rows["plan"]) == (0, 26 + 2 * 4)
+    assert (report(tap, "--req", "fine").code, report(tap).rows["plan"]) == (0, 25 + 2 * 4)
 
 
 def test_glm5next_s_specialized_decode(record, tap, report):

@@ -73,7 +73,7 @@ def test_an_error_in_the_tap_never_reaches_the_server(engines, record, tap, repo
     result = report(tap)
     assert result.code == 3
     assert any(lost in finding["title"] and "MemoryError: planted" in finding["message"] for finding in result.findings)
-    assert "pairs" not in result.rows
+    assert ("pairs" in result.rows) == (lost == "a checkpoint")  # the cache rows are read by other code
 
 
 @pytest.mark.vllm

@@ -117,3 +117,30 @@ def test_writes_that_never_land_beside_tokens_with_no_embedding(record, tap, rep
     assert [(fault["kind"], fault["req"][:6], fault["layer"]) for fault in report(tap).faults] == [
         ("frozen", "victim", 2)
     ]
+
+
+def test_twins_a_step_apart_in_a_16_bit_moe_model(record, tap, report):
+    """They are never in lockstep. But their routes are the same, so no flip explains the split."""
+    twins = [Request(name, [5, 9, 200], {"max_tokens": 4}, after) for after, name in enumerate(["twin", "victim"])]
+    fault = Fault("scale", "victim", 4, layer=1, module="self_attn.o_proj", factor=3)
+    record("moe", twins, "deep", engine=IN_ORDER | {"dtype": "bfloat16"}, faults=[fault])
+    assert report(tap).first("severity", "step", "checkpoint") == ("fault", 4, "L1.attn.out")
+    assert report(tap, "--steps", "1-3").code == 0
+
+
+def test_a_state_that_changes_while_it_waits_in_the_prefix_cache(record, tap, report):
+    spoil = """
+import torch
+from vllm.v1.core.kv_cache_utils import get_group_id
+name, cache = "model.layers.0.mixer", llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
+groups = cache.kv_cache_config.kv_cache_groups
+for block in cache.block_pool.blocks:
+    if block.block_hash and name in groups[get_group_id(block.block_hash)].layer_names:
+        with torch.inference_mode():
+            llm.llm_engine.vllm_config.compilation_config.static_forward_context[name].kv_cache[1][block.block_id] *= 2
+"""
+    requests = [Request(name, list(range(62)), {"max_tokens": 1}, 6 * i) for i, name in enumerate(["writer", "reader"])]
+    engine = IN_ORDER | {"enable_prefix_caching": True, "max_model_len": 256, "block_size": 16}
+    record("mamba", requests, engine=engine, between={6: spoil})
+    assert report(tap).first("kind", "checkpoint") == ("state_changed", "L0.state")
+    assert report(tap).findings[0]["req"].startswith("reader")

@@ -9,13 +9,17 @@ from ....tap.record import Checkpoint, Header
 from ..order import Order
 from . import origin
 from .comparison import Comparison
+from .pasts import Pasts
 
 _MAY_FOLLOW_A_CHOICE = ("idx", "mlp", "moe", "resid")
 
 
 class Bounds:
-    def __init__(self, header: Header, order: Order) -> None:
-        self._header, self._dense = header, replace(header, moe=False)
+    def __init__(self, header: Header, order: Order, pasts: Pasts) -> None:
+        self._header, self._dense, self._pasts = header, replace(header, moe=False), pasts
+        self._routes = [place for place, each in enumerate(order.checkpoints) if each.name.endswith(".moe.route")]
+        if any(spot.what.endswith(("moe", "moe.route")) for spot in header.uncovered):
+            self._routes = []
         self._plain = Noise.of(replace(self._dense, quantized=False))
         self._before_routers = np.logical_and.accumulate([_precedes_routers(each) for each in order.checkpoints])
         # Tiny as they are, float32's errors can tip the fp8 values by which an indexer chooses.
@@ -30,6 +34,8 @@ class Bounds:
         if pair.repeats:
             noise = replace(noise, onset=max(noise.tight, self._plain.onset))
         place = origin.culprit(pair, noise)
+        if place is None and pair.lockstep:
+            place = origin.culprit(pair, noise, apart=self._pasts.without_state_rounding(pair.apart))
         if place is not None or not self._header.moe:
             return place, noise
         dense = Noise.of(self._dense, weights)
@@ -37,7 +43,14 @@ class Bounds:
         if self._ties_are_rare and side_by_side and not dense.caveat:
             return origin.culprit(pair, dense, ties=False), dense
         early = dense.culprit(np.where(self._before_routers, pair.apart, np.nan), lockstep=False)
-        return (None, noise) if early is None else (early, dense)
+        if early is not None:
+            return early, dense
+        if self._routes and not np.isnan(pair.apart[self._routes]).any() and self._pasts.were_close(pair):
+            # Up to this row's first flipped route, the model is as good as dense.
+            loose = replace(dense, tight=dense.gross, onset=dense.gross)
+            if (place := origin.culprit(pair, loose)) is not None:
+                return place, loose
+        return None, noise
 
 
 def _precedes_routers(checkpoint: Checkpoint) -> bool:

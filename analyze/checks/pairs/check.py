@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from .blame import blame
 from .bounds import Bounds
 from .comparison import Comparison, Twin
 from .index import Batch, First, Index
+from .pasts import Pasts
 from .wording import split_finding
 
 _BROKEN = "broken"  # said of a request that has split from a twin. What follows is a consequence.
@@ -29,7 +31,9 @@ class Pairs(Check[Step]):
         self._headers = context.run.headers
         self._order = context.order
         self._index = Index(context)
-        self._bounds = Bounds(next(iter(self._headers.values())), self._order)
+        header = next(iter(self._headers.values()))
+        self._pasts = Pasts(header, self._order)
+        self._bounds = Bounds(header, self._order, self._pasts)
         self._lineage = Lineage()
         self._abreast: dict[str, tuple[str, int]] = {}  # the earlier twin and the position of a request's last match
         self._reported = Reported()
@@ -48,6 +52,7 @@ class Pairs(Check[Step]):
         lead = batch.lead
         for req in lead.finished:
             self._abreast.pop(req, None)
+        self._pasts.forget_finished(lead)
         marks = self._lineage.advance(lead, batch.digests)
         self._unkeyed += int(np.count_nonzero((lead.keys == 0) & self.context.wanted(lead)[lead.row_owners]))
         comparisons: list[Comparison] = []
@@ -98,7 +103,10 @@ class Pairs(Check[Step]):
                 self._count_identical(first.req, first.step, second)
             else:
                 lockstep, outvoted = whole and partner == leader, votes[theirs] > votes[mine]
-                found += self._compare(Comparison(first, second, self._headers, self._order, lockstep, outvoted))
+                pair = Comparison(first, second, self._headers, self._order, lockstep, outvoted)
+                if whole and not lockstep and self._pasts.in_lockstep(pair):
+                    pair = replace(pair, lockstep=True)
+                found += self._compare(pair)
         return rows[0]
 
     def _against_first(self, first: First, twin: Twin) -> list[Comparison]:
@@ -143,6 +151,7 @@ class Pairs(Check[Step]):
             return []
         if not pair.compared:
             return []
+        self._pasts.add(pair)
         differing = self._order.differing(pair.apart)
         self.rows += 1
         self._identical += not differing
@@ -156,6 +165,7 @@ class Pairs(Check[Step]):
             return
         self.rows += 1
         self._identical += 1
+        self._pasts.add_identical(twin.req, req, twin.pos)
         self.context.draw_identical(twin.pos, twin.batch.steps, twin.row)
         if self.context.all_pairs:
             compared = Comparison(twin, twin, self._headers, self._order).compared

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....tap.noise import Noise
+from ....tap.prints import Floats
 from .comparison import Comparison
 
 
-def culprit(pair: Comparison, noise: Noise, *, ties: bool = True) -> int | None:
+def culprit(pair: Comparison, noise: Noise, *, ties: bool = True, apart: Floats | None = None) -> int | None:
     """Ids, such as a route, have no distance. After rounding they may flip at a near tie, which excuses the rest."""
-    differs = pair.apart > 0
+    apart = pair.apart if apart is None else apart
+    differs = apart > 0
     flipped = next((int(place) for place in np.flatnonzero(differs) if pair.order.checkpoints[place].discrete), None)
     if flipped is None:
-        return noise.culprit(pair.apart, pair.lockstep)
+        return noise.culprit(apart, pair.lockstep)
     if (pair.lockstep or pair.repeats) and not differs[:flipped].any():
         return flipped
     if ties:
-        excused = (np.arange(len(differs)) >= flipped) & ~np.isinf(pair.apart)
-        return noise.culprit(np.where(excused, np.nan, pair.apart), pair.lockstep)
-    before = noise.culprit(np.where(np.arange(len(differs)) < flipped, pair.apart, np.nan), pair.lockstep)
+        excused = (np.arange(len(differs)) >= flipped) & ~np.isinf(apart)
+        return noise.culprit(np.where(excused, np.nan, apart), pair.lockstep)
+    before = noise.culprit(np.where(np.arange(len(differs)) < flipped, apart, np.nan), pair.lockstep)
     return flipped if before is None else before
 
 
