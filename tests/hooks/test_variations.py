@@ -139,7 +139,10 @@ for block in cache.block_pool.blocks:
         with torch.inference_mode():
             llm.llm_engine.vllm_config.compilation_config.static_forward_context[name].kv_cache[1][block.block_id] *= 2
 """
-    requests = [Request(name, list(range(62)), {"max_tokens": 1}, 6 * i) for i, name in enumerate(["writer", "reader"])]
+    requests = [
+        Request("writer", list(range(48)), {"max_tokens": 3}),
+        Request("reader", list(range(62)), {"max_tokens": 1}, after=6),
+    ]
     engine = IN_ORDER | {"enable_prefix_caching": True, "max_model_len": 256, "block_size": 16}
     record("mamba", requests, engine=engine, between={6: spoil})
     assert report(tap).first("kind", "checkpoint") == ("state_changed", "L0.state")
