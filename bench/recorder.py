@@ -41,9 +41,9 @@ def main() -> None:
     for layers in (4, 32):
         ops = measure("ops", layers)
         row(f"Ops and launches that light adds, {layers} layers", f"{ops['usual']} (at most {ops['most']})", "40")
-    thread = measure("thread")
+    thread, writer = measure("thread", "off"), measure("thread", "on")
     row("The tap on the engine's thread, kernels aside, batch 64, 32 layers", f"{thread['ms']:.2f} ms", "0.5 ms")
-    row("  and on the writer's", f"{thread['writer_ms']:.2f} ms")
+    row("  and on the writer's", f"{writer['writer_ms']:.2f} ms")
     for rival in ("DebugMode", "msprobe"):
         if rival == "msprobe" and not options.msprobe:
             row("Time that deep adds, over what msprobe adds", "not run: no --msprobe")

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from tapreport import analyze, tap
 
+from .page_cache import warm
 from .synthetic import Shape, write_tap
 
 STEPS = 1000
@@ -42,6 +43,7 @@ class Command:
     runs: list[tuple[float, float, float]] = field(default_factory=list)  # wall, CPU, MB
 
     def run(self) -> None:
+        warm(self.args)
         started = time.perf_counter()
         done = subprocess.run([sys.executable, "-IS", "-c", _LAUNCHER, *self.args], capture_output=True, text=True)
         wall = time.perf_counter() - started

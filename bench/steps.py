@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -106,18 +107,21 @@ def ops(folder: Path, layers: str) -> dict[str, Any]:
     return {"usual": int(np.median(counts)), "most": max(counts)}
 
 
-def thread(folder: Path) -> dict[str, Any]:
+def thread(folder: Path, kernels: str) -> dict[str, Any]:
+    """The engine's figure needs the kernels off. The writer's needs them on, or it finds every row changed."""
     os.environ["VLLM_TAP_AUDIT_MB"] = "8"  # 512 rows a step, as a GPU's default is for an 8B model
-    meter = Meter(count_ops=False)
+    meter = Meter(count_ops=False, run_kernels=kernels == "on")
     engine, steps, seconds = tiny(folder, 32, 64), 64, 0.0  # two pages' worth, so that new blocks are counted in
-    others = time.process_time() - time.thread_time()
+    writer = next(each for each in threading.enumerate() if each.name == "tapreport-writer")
+    clock = time.pthread_getcpuclockid(writer.ident or 0)
+    start = time.clock_gettime(clock)
     for _ in range(steps):
         meter.reset()
         engine.step()
         seconds += meter.seconds
-    others = time.process_time() - time.thread_time() - others
+    writing = time.clock_gettime(clock) - start
     engine.check_nothing_was_lost()
-    return {"ms": seconds / steps * 1000, "writer_ms": others / steps * 1000}
+    return {"ms": seconds / steps * 1000, "writer_ms": writing / steps * 1000}
 
 
 def rival(folder: Path, name: str, rounds: str) -> dict[str, Any]:

@@ -16,6 +16,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from .page_cache import warm
+
 TARGET_RATIO, TARGET_MB = 10, 300
 # pip compiles what it installs, as it did the baselines' libraries. In a checkout, the first run has to.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
@@ -71,6 +73,7 @@ class Cost:
 
 
 def measure(*args: str) -> Cost:
+    warm(args[2:])
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *args], stdout=subprocess.DEVNULL, env=ENVIRONMENT) as process:
         _, status, usage = os.wait4(process.pid, 0)

@@ -162,6 +162,7 @@ class Capture:
         columns = sum(len(table.sources) for table, _ in reads)
         if (entry := self._numbers.reserve(name, (reads[0][1].numel(), columns), torch.int32)) is None:
             raise MemoryError(f"no room for {name}")
+        self._numbers.round_up()
         for table, index in reads:
             self._kernels.hash_table(table, index, self._numbers.buffer, entry.start, columns)
 

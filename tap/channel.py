@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 ALIGN = 16
+_STRIDE = 1 << 13
 
 
 def aligned(size: int) -> int:
@@ -73,6 +74,10 @@ class Channel:
     def clear(self) -> None:
         self._entries: dict[str, Entry] = {}
         self._used = 0
+
+    def round_up(self) -> None:
+        """After an entry that grows from step to step, so that those after it seldom move and keep their views."""
+        self._used = min(-(-self._used // _STRIDE) * _STRIDE, self._room)
 
     def reserve(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, start: int | None = None) -> Entry | None:
         """Room in the device buffer, or None when it is full. A step's first room is at the buffer's start."""

@@ -36,7 +36,7 @@ class Auditor:
         self._tables = Tables({}, limits.requests)
         self._entry = Entry()
         self._paged: dict[int, tuple[int, int]] = {}  # for each paged group, the most rows in an audit and a closing
-        self._tours: dict[int, deque[tuple[Rows, Tensor, int]]] = {}  # each stop: its rows, slots, and rows left out
+        self._tours: dict[int, deque[tuple[Rows, int]]] = {}  # each stop: its rows, and how many it leaves out
         self._cursors: dict[int, tuple[int, int]] = {}
         self._states: dict[int, list[tuple[Table, Tensor]]] = {}
         self._undelivered = False
@@ -169,16 +169,16 @@ class Auditor:
         if len(rows.slots):
             if not aside.audited:
                 self._capture.begin_aside()
-            self._hash(group, rows, self._capture.upload(rows.slots), aside)
+            self._hash(group, rows, aside)
 
     def _audit(self, group: int) -> None:
         """Goes round the live rows, on from where the last step stopped."""
         if not self._tours[group]:
             self._plan_tour(group)
         if tour := self._tours[group]:
-            rows, index, waiting = tour.popleft()
+            rows, waiting = tour.popleft()
             self._entry.waiting += waiting
-            self._hash(group, rows, index, self._entry)
+            self._hash(group, rows, self._entry)
         else:
             self._entry.waiting += int(self._tables.spans(group)[1].sum())
 
@@ -194,10 +194,7 @@ class Auditor:
         rows = self._rows(group, None, starts, lengths, (first + np.arange(steps * each)) % total)
         self._cursors[group] = rows.seats[-1], rows.positions[-1] + 1
         stops = zip(*(column.reshape(steps, each) for column in rows), strict=True)
-        indices = torch.split(self._capture.upload(rows.slots), each)
-        self._tours[group].extend(
-            (Rows(*stop), index, total - each) for stop, index in zip(stops, indices, strict=True)
-        )
+        self._tours[group].extend((Rows(*stop), total - each) for stop in stops)
 
     def _rows(self, group: int, seats: Ints | None, starts: Ints, lengths: Ints, chosen: Ints) -> Rows:
         """Rows number `chosen` of some spans, laid end to end. Without `seats`, each seat has one span."""
@@ -206,7 +203,8 @@ class Auditor:
         owners, positions = spans if seats is None else seats[spans], (starts + lengths - ends)[spans] + chosen
         return Rows(owners, positions, self._tables.slots(group, owners, positions))
 
-    def _hash(self, group: int, rows: Rows, index: Tensor, entry: Entry) -> None:
+    def _hash(self, group: int, rows: Rows, entry: Entry) -> None:
+        index = self._capture.upload(rows.slots)
         self._capture.note_hashes(f"audited{group}", [(table, index) for table in self._reads[group]])
         entry.audited[group] = rows
 

@@ -21,10 +21,11 @@ def metered(record, model, requests, level, steps, **options):
 
 
 def test_light_adds_few_ops_whatever_the_depth(record):
-    requests = [Request(str(n), [n + 1, 9, 200], {"max_tokens": 8}) for n in range(4)]
-    options = {"engine": {"async_scheduling": False}}
+    """A step audits all rows of the shallow model, and only some of the deep one's."""
+    requests = [Request(str(n), [n + 1, *range(31)], {"max_tokens": 8}) for n in range(4)]
+    options = {"engine": {"async_scheduling": False}, "env": {"VLLM_TAP_AUDIT_MB": "0.5"}}
     shallow, deep = (
-        metered(record, "mistral", requests, "light", range(1, 5), config={"num_hidden_layers": layers}, **options)[1:]
+        metered(record, "mistral", requests, "light", range(3, 7), config={"num_hidden_layers": layers}, **options)[1:]
         for layers in (4, 32)
     )
     assert shallow == deep
