@@ -1,6 +1,8 @@
 """The `tapreport` command."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import io
 import os
@@ -69,6 +71,8 @@ def build_app(only: str | None = None) -> typer.Typer:
 
 def main(argv: list[str] | None = None) -> None:
     args = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        _collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -81,6 +85,12 @@ def main(argv: list[str] | None = None) -> None:
     except Exception as error:  # Python's own exit code for this is 1, which would read as a fault
         traceback.print_exc()
         _fail(f"could not finish: {type(error).__name__}: {error}", "--json" in args)
+
+
+def _collect_rarely() -> None:
+    """Imports, and the hundreds of short-lived lists in a glm53 line, would start the cycle collector all the time."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)  # or exiting walks every object once more
 
 
 def _refuse_misspelling(word: str) -> None:

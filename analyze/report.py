@@ -1,9 +1,7 @@
 """Runs every check over one run of a tap, in one pass."""
 
-import gc
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -98,22 +96,10 @@ class Report:
 
 
 def build_report(path: Path, query: Query) -> Report:
-    with _rare_collections():
-        try:
-            return _read(open_tap(path), query)
-        except HiddenHeader:
-            return _read(open_tap(path, thorough=True), query)
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A glm53 line is hundreds of short-lived lists, which would start the cycle collector at every step."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(10_000, *thresholds[1:])
     try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
+        return _read(open_tap(path), query)
+    except HiddenHeader:
+        return _read(open_tap(path, thorough=True), query)
 
 
 def _read(tap: Tap, query: Query) -> Report:
