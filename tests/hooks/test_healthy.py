@@ -35,20 +35,21 @@ PARTS = {
 }
 
 
-def options(tp):
-    return {"tensor_parallel_size": tp, "max_num_batched_tokens": 48, "async_scheduling": True}
+def options(tp, model=None):
+    backend = {"model_impl": "transformers"} if model == "llama" else {}  # 0.32 would choose a native Llama
+    return {"tensor_parallel_size": tp, "max_num_batched_tokens": 48, "async_scheduling": True} | backend
 
 
 @cache
 def untapped(engines, model, tp):
-    return engines.run(model, REQUESTS, engine=options(tp))
+    return engines.run(model, REQUESTS, engine=options(tp, model))
 
 
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("level", PARTS)
 @pytest.mark.parametrize("model", ["llama", "mistral"], ids=["transformers", "native"])
 def test_same_bits_and_a_clean_report(engines, record, tap, report, model, level, tp):
-    on, off = record(model, REQUESTS, level, engine=options(tp)), untapped(engines, model, tp)
+    on, off = record(model, REQUESTS, level, engine=options(tp, model)), untapped(engines, model, tp)
     assert len(on.tokens) == len(REQUESTS)
     assert all(len(tops) == TOKENS for tops in on.logprobs.values())
     assert (on.tokens, on.logprobs) == (off.tokens, off.logprobs)
