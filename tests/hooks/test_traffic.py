@@ -40,7 +40,8 @@ def test_healthy_traffic_is_clean(record, tap, report, model):
         "max_model_len": 64,
         "num_gpu_blocks_override": PAGES[model],
         "max_num_batched_tokens": dice.choice([32, 48, 128]),
-        "dtype": dice.choice(["float32", "float16", "bfloat16"]),
+        # vLLM refuses Gemma 2 in float16.
+        "dtype": dice.choice(["float32", "bfloat16" if model == "gemma" else "float16", "bfloat16"]),
         "enable_prefix_caching": dice.random() < 0.7,
         "async_scheduling": dice.random() < 0.7,
         "speculative_config": dice.choice([None, DRAFTS]),
