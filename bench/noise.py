@@ -26,7 +26,6 @@ from tapreport.tap.settings import Level
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
 FLAWED_LAYERS = range(1, 30, 4)
-DTYPES = ("float32", "float16", "bfloat16")
 SCALES: dict[Level, dict[str, tuple[float, ...]]] = {
     "deep": {"float32": (1.001, 1.01), "float16": (1.01, 1.03), "bfloat16": (1.05, 1.1, 1.25)},
     "light": {"float32": (1.01,), "float16": (1.1,), "bfloat16": (1.25, 2)},
@@ -112,7 +111,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     sensitivities = []
     with tempfile.TemporaryDirectory() as scratch, Engines(Path(scratch)) as engines:
-        for dtype in sys.argv[1:] or DTYPES:
+        for dtype in sys.argv[1:] or SCALES["deep"]:
             folder = Path(scratch) / dtype
             tokens = _record(engines, folder, dtype)
             decode = Recording(Source(folder / "decode"), "decode")

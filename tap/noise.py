@@ -11,6 +11,7 @@ from .record import Header
 
 # (tight, onset, gross), finest dtype first.
 _BOUNDS = {"float32": (0.0005, 0.002, 0.005), "float16": (0.004, 0.03, 0.15), "bfloat16": (0.03, 0.25, 0.8)}
+FLOAT32_TIGHT = _BOUNDS["float32"][0]
 _FP8_EPSILON = 0.125
 _FLIPPED_ROUTE = 0.25
 _SUDDEN = 15  # times the largest distance before
@@ -28,6 +29,10 @@ def coarsest(*runs: tuple[str, object, str]) -> str:
     return next(name for name in reversed(_BOUNDS) if name in dtypes)
 
 
+def rounding_dtype(*headers: Header) -> str:
+    return coarsest(*((each.dtype, each.engine.get("cache_dtype"), each.device) for each in headers))
+
+
 @dataclass(frozen=True)
 class Noise:
     """Bounds on `prints.distances`. Rounding starts small and grows, so the first difference is held tighter."""
@@ -39,7 +44,7 @@ class Noise:
 
     @classmethod
     def of(cls, header: Header, weight_updates: int = 0) -> Self:
-        dtype = coarsest((header.dtype, header.engine.get("cache_dtype"), header.device))
+        dtype = rounding_dtype(header)
         noise = cls(*_BOUNDS[dtype])
         if header.level != "deep" and any(spot.layer is not None for spot in header.uncovered):
             # Rounding grows unseen in layers that have no checkpoint, so it is no longer small where it first shows.

@@ -20,7 +20,6 @@ class Comparison:
     precision: Precision
     distances: Distances
     evidence: Evidence
-    departures: list[Departure]
     other_layouts: list[str]
     vectors: tuple[Vectors, Vectors]  # the good run's and the bad run's
 
@@ -31,12 +30,12 @@ class Comparison:
         precision, distances = Precision.of(*headers), Distances.of(pairs)
         vectors = Vectors(pairs.good), Vectors(pairs.bad)
         sharpen(distances, pairs, *vectors)
+        routed = precision.after_a_router(checkpoints)
 
         def judged(kept: Distances, layouts: list[str]) -> Comparison:
             floor = Floor.of(kept, checkpoints, rows["pos"], precision, gap)
-            routed = precision.after_a_router(checkpoints)
             evidence = Evidence(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
-            return cls(pairs, precision, kept, evidence, evidence.departures(), layouts, vectors)
+            return cls(pairs, precision, kept, evidence, layouts, vectors)
 
         whole = judged(distances, [])
         layouts = {} if precision.same_code else other_layouts(whole.evidence.floor, checkpoints)
@@ -45,6 +44,10 @@ class Comparison:
         rest = judged(distances.without(excused), list(layouts))
         spoils = any(feeds(checkpoints, excused[0], departure.place) for departure in rest.departures)
         return whole if spoils else rest
+
+    @cached_property
+    def departures(self) -> list[Departure]:
+        return self.evidence.departures()
 
     @cached_property
     def compared(self) -> Flags:

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from ...tap.noise import coarsest
+from ...tap.noise import rounding_dtype
 from ...tap.prints import UNITS_PER_NORM, Floats
 from ...tap.record import Checkpoint, Flags, Header, Ints
 from .measure import Distances, Matrix
@@ -37,7 +37,7 @@ class Precision:
 
     @classmethod
     def of(cls, *headers: Header) -> Self:
-        dtype = coarsest(*((each.dtype, each.engine.get("cache_dtype"), each.device) for each in headers))
+        dtype = rounding_dtype(*headers)
         alike = all(_code(each) == _code(headers[0]) for each in headers)
         return cls(dtype, any(each.moe for each in headers), any(each.quantized for each in headers), alike)
 

@@ -10,6 +10,7 @@ from fixtures.faults import Fault
 from tapreport.hooks import add_checkpoint
 from tapreport.hooks.custom import VARIABLE, read_wishes
 from tapreport.tap.settings import SettingError
+from tests.hooks.headers import checkpoints
 
 TWINS = [Request(name, [5, 9, 200], {"max_tokens": 4}) for name in ("twin-a", "twin-b", "victim")]
 ACT = {"name": "mlp.act", "module": "mlp.act_fn", "after": "mlp.in"}
@@ -18,10 +19,6 @@ from tapreport.hooks import add_checkpoint
 
 add_checkpoint("mlp.act", "mlp.act_fn", after="mlp.in", layout="sharded")
 """
-
-
-def names(tap):
-    return [c["name"] for c in json.loads((tap / "tap-rank0.jsonl").read_text().partition("\n")[0])["checkpoints"]]
 
 
 @pytest.fixture
@@ -50,7 +47,7 @@ def test_one_that_fits_nowhere_is_said_and_the_rest_are_taken(record, tap, repor
         ACT | {"name": "resid"},
     ]
     served = record("llama", TWINS, "deep", env={VARIABLE: json.dumps(wishes)})
-    order = names(tap)
+    order = checkpoints(tap)
     assert order[order.index("L3.mlp.in") :][:4] == ["L3.mlp.in", "L3.mlp.gates", "L3.mlp.act", "L3.mlp.out"]
     result = report(tap)
     for name, why in [("typo", "nearest are mlp.act_fn"), ("lost", "no checkpoint mlp.middle"), ("resid", "already")]:
@@ -68,7 +65,7 @@ def test_under_compilation(record, tap, tmp_path, report):
     }
     record("mistral", TWINS, "deep", env, engine=engine, config={"num_hidden_layers": 1}, setup=CALL)
     assert any("'L0.mlp.act'" in graph.read_text() for graph in tmp_path.rglob("computation_graph.py"))
-    assert "L0.mlp.act" in names(tap)
+    assert "L0.mlp.act" in checkpoints(tap)
     assert (report(tap).code, "checkpoints:" in report(tap).unchecked) == (0, False)
 
 

@@ -1,6 +1,5 @@
 """Each layer family at each level, on real vLLM. test_healthy.py and test_faults.py have full attention."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -9,6 +8,7 @@ import torch
 
 from fixtures.engines import Engines, Request
 from fixtures.faults import Fault
+from tests.hooks.headers import checkpoints
 
 pytestmark = pytest.mark.vllm
 
@@ -106,10 +106,6 @@ def job(model):
 @cache
 def untapped(engines, model):
     return engines.run(model, **job(model))
-
-
-def checkpoints(tap):
-    return [c["name"] for c in json.loads((tap / "tap-rank0.jsonl").read_text().partition("\n")[0])["checkpoints"]]
 
 
 def blind_spots(result):

@@ -1,11 +1,11 @@
 """Healthy runs on real vLLM: the tap changes nothing, and the report is clean for the right reasons."""
 
-import json
 from functools import cache
 
 import pytest
 
 from fixtures.engines import Request
+from tests.hooks.headers import header_of
 
 pytestmark = pytest.mark.vllm
 
@@ -68,7 +68,7 @@ def test_same_bits_and_a_clean_report(engines, record, tap, report, model, level
     timelines = {line["req"].rpartition("-")[0]: [t["token"] for t in line["tokens"]] for line in result.json["tokens"]}
     assert timelines == on.tokens  # and so no warm-up request is there
 
-    header = json.loads((tap / "tap-rank0.jsonl").read_text().partition("\n")[0])
+    header = header_of(tap)
     layers = [f"L{n}.{part}" for n in range(4) for part in PARTS[level]]
     assert [c["name"] for c in header["checkpoints"]] == ["embed"] * (level == "deep") + layers + ["final", "logits"]
     assert (

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....tap.noise import Noise, coarsest
+from ....tap.noise import Noise, rounding_dtype
 from ....tap.record import Checkpoint, Header
 from ..order import Order
 from . import origin
@@ -24,8 +24,7 @@ class Bounds:
         self._before_routers = np.logical_and.accumulate([_precedes_routers(each) for each in order.checkpoints])
         # Tiny as they are, float32's errors can tip the fp8 values by which an indexer chooses.
         indexed = any(".idx." in each.name for each in order.checkpoints)
-        dtype = coarsest((header.dtype, header.engine.get("cache_dtype"), header.device))
-        self._ties_are_rare = dtype == "float32" and not indexed
+        self._ties_are_rare = rounding_dtype(header) == "float32" and not indexed
 
     def judge(self, pair: Comparison) -> tuple[int | None, Noise]:
         """The checkpoint at which the twins leave the noise, if they do, and the bounds that say so."""
@@ -34,7 +33,7 @@ class Bounds:
         if pair.repeats:
             noise = replace(noise, onset=max(noise.tight, self._plain.onset))
         place = origin.culprit(pair, noise)
-        if place is None and pair.lockstep:
+        if place is None and pair.lockstep and self._pasts.has_states:
             place = origin.culprit(pair, noise, apart=self._pasts.without_state_rounding(pair.apart))
         if place is not None or not self._header.moe:
             return place, noise

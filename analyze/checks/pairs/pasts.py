@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....tap.noise import Noise, coarsest
+from ....tap.noise import FLOAT32_TIGHT, Noise, coarsest
 from ....tap.prints import Floats
 from ....tap.record import Header, Step
 from ..order import Order
 from .comparison import Comparison
 
 _FEWEST_ROWS = 8  # to stand for a past whose start was not compared
-_STATE_ROUNDING = 0.0005  # float32's tight bound
 
 
 @dataclass
@@ -26,7 +25,8 @@ class Pasts:
         # A recurrent state is kept in float32. It can round differently while no 16-bit value around it does.
         is_short = coarsest((header.dtype, None, "cpu")) != "float32"
         self._states = np.array([is_short and each.name.endswith(".state") for each in order.checkpoints], bool)
-        self._matters = header.moe or bool(self._states.any())
+        self.has_states = bool(self._states.any())
+        self._matters = header.moe or self.has_states
         self._tight = Noise.of(replace(header, moe=False, quantized=False)).tight
         self._discrete = np.array([each.discrete for each in order.checkpoints], bool)
         self._by_req: dict[str, dict[str, _Past]] = {}
@@ -50,12 +50,12 @@ class Pasts:
             past.close_until = min(past.close_until, pos)
 
     def without_state_rounding(self, apart: Floats) -> Floats:
-        return np.where(self._states & (apart < _STATE_ROUNDING), 0, apart)
+        return np.where(self._states & (apart < FLOAT32_TIGHT), 0, apart)
 
     def in_lockstep(self, pair: Comparison) -> bool:
         """Whether two decode rows of one batch are in lockstep but for the rounding of their states."""
         first, second = pair.first, pair.second
-        if not (self._states.any() and first.batch is second.batch and first.phase == second.phase == "decode"):
+        if not (self.has_states and first.batch is second.batch and first.phase == second.phase == "decode"):
             return False
         past = self._past(second.req, first.req, second.pos)
         return past.since < second.pos <= past.same_until
