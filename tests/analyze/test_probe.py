@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tapreport.analyze.probe import watch
+from tests.released import missing_keys
 from tests.toy import record
 
 
@@ -64,6 +65,7 @@ def test_a_healthy_server_is_clean_each_time(tmp_path, tap, cli, report, monkeyp
         text, result = cli(*command, "--max-tokens", 3), report(*command, "--max-tokens", 20)
     assert (text.code, text.out.startswith("CLEAN")) == (0, True), text.out + text.err
     assert (result.code, result.rows["replay"], result.rows["pairs"] >= 19) == (0, 2 * 19, True)
+    assert missing_keys("probe", result.json) == set()
     admitted = [
         each
         for line in (tap / "tap-rank0.jsonl").read_text().splitlines()
