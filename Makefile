@@ -25,7 +25,7 @@ test-fast: $(VENV)/.base
 test-versions: $(VENV)/.vllm
 	test -d $(VENV)/vllm-0.32 || $(PIP) --no-deps --target $(VENV)/vllm-0.32 \
 		vllm==0.32.0 lm-format-enforcer==0.11.3 interegular
-	RIG_VLLM=$(VENV)/vllm-0.32 $(BIN)/python -m pytest $(patsubst %,tests/hooks/test_%.py,gallery healthy not_faults weights)
+	RIG_VLLM=$(VENV)/vllm-0.32 $(BIN)/python -m pytest $(patsubst %,tests/hooks/vllm/test_%.py,gallery healthy not_faults weights)
 
 # mypy cannot follow setuptools' package-dir, so a link gives the folders their installed names.
 lint: $(VENV)/.base

@@ -15,12 +15,12 @@ from transformers import AutoTokenizer
 from fixtures.engines import Engines, Request
 from fixtures.flaws import Flaw
 from tapreport.analyze.diff.align import Alignment
-from tapreport.analyze.diff.comparison import Comparison
+from tapreport.analyze.diff.comparison import RunComparison
 from tapreport.analyze.diff.recording import Recording, Source
 from tapreport.analyze.reference.run import Options, check_against_reference
 from tapreport.hooks.reference.replay import Recipe, load, replay
 from tapreport.hooks.reference.spans import Choice
-from tapreport.tap.noise import Noise
+from tapreport.tap.noise.bounds import Noise
 from tapreport.tap.settings import Level
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,22 +68,22 @@ def _record(engines: Engines, folder: Path, dtype: str) -> list[int]:
     return replays[0].prompt
 
 
-def _nearest_alarm(comparison: Comparison) -> float:
+def _nearest_alarm(comparison: RunComparison) -> float:
     """The largest fraction of its threshold that any row, or run of rows, reaches."""
-    pairs, places = np.arange(len(comparison.pairs.rows)), range(len(comparison.pairs.checkpoints))
+    pairs, indices = np.arange(len(comparison.pairs.rows)), range(len(comparison.pairs.checkpoints))
     low, high = 0.0, 2.0
     for _ in range(8):
         middle = (low + high) / 2
-        alarm = any(len(comparison.evidence.out(place, pairs, middle)) for place in places)
+        alarm = any(len(comparison.detector.out(checkpoint_index, pairs, middle)) for checkpoint_index in indices)
         low, high = (middle, high) if alarm else (low, middle)
     return high
 
 
-def _summarise(comparison: Comparison) -> str:
-    pairs, rows = comparison.pairs, np.nan_to_num(comparison.distances.apart).astype(float)
-    onset = max((apart[apart > 0][0] for apart in rows if apart.any()), default=0)
+def _summarize(comparison: RunComparison) -> str:
+    pairs, rows = comparison.pairs, np.nan_to_num(comparison.distances.distance).astype(float)
+    onset = max((distance[distance > 0][0] for distance in rows if distance.any()), default=0)
     figures = (f"{x * 100:.3g}%" for x in (onset, *np.quantile(rows.max(1), [0.5, 0.99, 1])))
-    alarms = sum(Noise.of(pairs.bad.header).culprit(apart, lockstep=False) is not None for apart in rows)
+    alarms = sum(Noise.of(pairs.bad.header).first_divergent(distance, lockstep=False) is not None for distance in rows)
     cells = [pairs.bad.header.dtype, pairs.good.label, len(rows), *figures, alarms, f"{_nearest_alarm(comparison):.2f}"]
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -98,8 +98,8 @@ def _sensitivity(decode: Recording, tokens: list[int], folder: Path, level: Leve
             tap = folder / f"{level}-{scale}-{layer}-{part}"
             with Flaw("scale", f"layers.{layer}.{module}", scale).spoil(model):
                 replay(model, [(tokens, Choice(every, every[:0], every[:0]))], tap, level, lambda done: None)
-            comparison = Comparison.of(Alignment.of(decode, Recording(Source(tap), "flawed")))
-            first = [comparison.pairs.checkpoints[each.place].name for each in comparison.departures[:1]]
+            comparison = RunComparison.of(Alignment.of(decode, Recording(Source(tap), "flawed")))
+            first = [comparison.pairs.checkpoints[each.checkpoint_index].name for each in comparison.divergences[:1]]
             right = [f"L{layer}.{part}.out", f"L{layer + 1}.kv" if layer < FLAWED_LAYERS[-1] else "final"]
             named += [name == right[level == "light"] for name in first]
         found.append(f"x{scale}: {sum(named)} of {len(blocks)} named, {len(named) - sum(named)} misplaced")
@@ -116,10 +116,12 @@ def main() -> None:
             tokens = _record(engines, folder, dtype)
             decode = Recording(Source(folder / "decode"), "decode")
             for other in sorted(set(folder.iterdir()) - {folder / "decode"}, reverse=True):
-                print(_summarise(Comparison.of(Alignment.of(Recording(Source(other), other.name), decode))), flush=True)
+                print(
+                    _summarize(RunComparison.of(Alignment.of(Recording(Source(other), other.name), decode))), flush=True
+                )
             checked = check_against_reference(decode.source, Options())
             assert checked is not None
-            print(_summarise(checked[0].comparison), flush=True)
+            print(_summarize(checked[0].comparison), flush=True)
             sensitivities += [_sensitivity(decode, tokens, folder, level) for level in SCALES]
     print("", *sensitivities, sep="\n")
 

@@ -26,7 +26,7 @@ class Engine:
     def __init__(self, folder: Path, level: str, batch: int, **arguments: Any) -> None:
         from vllm import LLM
 
-        from tapreport.hooks import op
+        from tapreport.hooks.common import op
 
         self._tap = folder / f"tap-{level}"
         os.environ.update(VLLM_TAP=level, VLLM_TAP_DIR=str(self._tap))

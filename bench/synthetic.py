@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tapreport.tap.events import Audit, Tally
-from tapreport.tap.folder import Folder
-from tapreport.tap.prints import SKETCH, UNITS_PER_NORM, Prints, pack
-from tapreport.tap.record import REPLICATED, SHARDED, Admission, Checkpoint, Coordinates, Header, Samples, Step
+from tapreport.tap.format.audit import AuditCounts, AuditRecord
+from tapreport.tap.format.fingerprints import SKETCH, UNITS_PER_NORM, Fingerprints, pack
+from tapreport.tap.format.records import REPLICATED, SHARDED, Checkpoint, Coordinates, Header, NewRequest, Samples, Step
+from tapreport.tap.writer.segments import SegmentWriter
 
 _KDA = ("kda.qkv", "kda.g1", "kda.beta", "kda.conv", "kda.state", "kda.out", "kda.conv_after", "kda.state_after")
 _MLA = ("mla.q", "mla.out", "mla.slots", "attn.out", "mla.latent", "mla.rope", "mla.reread", "idx.topk", "kv")
@@ -45,7 +45,7 @@ class Shape:
 
 def write_tap(path: Path, shape: Shape) -> None:
     writer = _Writer(shape)
-    folders = [Folder(path, writer.header(rank), max_bytes=1 << 50) for rank in range(shape.ranks)]
+    folders = [SegmentWriter(path, writer.header(rank), max_bytes=1 << 50) for rank in range(shape.ranks)]
     for number in range(1, shape.steps + 1):
         for folder, step in zip(folders, writer.advance(number), strict=True):
             if folder.needs_segment():
@@ -76,10 +76,10 @@ class _Writer:
         place = rank, Coordinates(rank, 0, 0), Coordinates(self._shape.ranks, 1, 1)
         return Header("bench", 1.79e9, *place, "deep", "synthetic", "bfloat16", "cuda", self._shape.checkpoints(rank))
 
-    def admissions(self, number: int) -> list[Admission]:
+    def admissions(self, number: int) -> list[NewRequest]:
         """As before step `number`. All but the last token of each prompt is a prefix hit."""
         return [
-            Admission(req, tokens[: max(length, length + number - 2)].tolist(), length, length - 1, greedy=True)
+            NewRequest(req, tokens[: max(length, length + number - 2)].tolist(), length, length - 1, greedy=True)
             for req, tokens, length in zip(self._reqs, self._tokens, self._prompt_lens.tolist(), strict=True)
         ]
 
@@ -92,7 +92,7 @@ class _Writer:
         batch = Step(
             step=number,
             time=0,
-            weights=0,
+            weight_version=0,
             finished=[],
             admitted=self.admissions(1) if number == 1 else [],
             reqs=self._reqs,
@@ -106,16 +106,18 @@ class _Writer:
             slots=((rows + 1) * (1 << 20) + positions)[None],
             rows=rows,
             keys=self._draw(1 << 64, 1)[:, 0],
-            prints=Prints(shared, nothing, ""),
+            fingerprints=Fingerprints(shared, nothing, ""),
             samples=Samples(rows, picks, picks, picks + 1, np.full(count, 1.25), np.zeros(count), ones > 0),
-            audit=Audit(number, Tally(written=count, audited=4 * count, slots=count, tables=count, states=count)),
+            audit=AuditRecord(
+                number, AuditCounts(written=count, audited=4 * count, slots=count, tables=count, states=count)
+            ),
         )
         steps = []
         for rank in range(self._shape.ranks):
             hashes = np.where(self._replicated, shared, self._draw(1 << 64, width))
             hashes[1, self._split :] ^= np.uint64(0x5A5A * split)
-            prints = Prints(hashes, nothing, self._apart if split else self._together)
-            steps.append(batch.on_rank(1.79e9 + number * 0.04 + rank * 1e-4, prints))
+            fingerprints = Fingerprints(hashes, nothing, self._apart if split else self._together)
+            steps.append(batch.on_rank(1.79e9 + number * 0.04 + rank * 1e-4, fingerprints))
         return steps
 
     def _draw(self, below: int, width: int) -> np.ndarray[tuple[int, ...], np.dtype[np.uint64]]:

@@ -1,5 +1,5 @@
-"""The only code that knows an engine: the vLLM plugin and the layer families."""
+"""Engine adapters: the only code that knows an engine."""
 
-from .custom import add_checkpoint
+from .common.custom import add_checkpoint
 
 __all__ = ["add_checkpoint"]

@@ -1,1 +1,1 @@
-"""Recording, independent of any engine: settings, the record format, fingerprints and the writer."""
+"""The recorder, independent of any engine. An engine adapter calls `recorder.Recorder`."""

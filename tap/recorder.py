@@ -1,95 +1,121 @@
-"""The recorder as an engine's hooks see it, on the engine's thread."""
+"""All that an engine adapter calls. docs/development.md says in which order.
+
+Call it from the engine's thread, through `Recorder.guarded`. No method waits for the device or the disk.
+"""
 
 import atexit
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import ParamSpec
+from typing import NamedTuple, ParamSpec
 
 import torch
+from torch import Tensor
 
-from .capture import Capture, Limits
-from .folder import Folder
-from .frame import Arrival, Frame
-from .ledger.auditor import Auditor
-from .ledger.keeper import Keeper
-from .losses import Losses
-from .record import LOST_AUDIT, LOST_STEP, Header
-from .rows import Batch, Plan, Roster
+from .capture.cache_reader import CacheGroup, CacheReader
+from .capture.requests import RequestTable
+from .capture.row_selector import RowSelector
+from .capture.sender import Sender
+from .capture.step_buffer import Gather, Limits, StepBuffer
+from .capture.weights import NamedTensor, PendingWeights
+from .format.records import LOST_AUDIT, LOST_STEP, Header, NewRequest
+from .format.types import Flags, Ints
+from .format.weights import WeightsRecord
+from .kernels import NoKernelsError, kernels_for
+from .messages.audit import AuditMessage
+from .messages.block_tables import Blocks, RequestBlocks
+from .messages.errors import ErrorQueue
+from .messages.protocol import WeightsMessage
+from .messages.step import Batch, NewRequestInputs, RowSelection, StepMessage, StepTensors
 from .settings import Settings
-from .writer import Writer
+from .writer.segments import prepare_folder, write_refusal
+from .writer.writer import Writer
+
+__all__ = [
+    "CacheGroup",
+    "Gather",
+    "Limits",
+    "NamedTensor",
+    "NoKernelsError",
+    "Recorder",
+    "prepare_folder",
+    "write_refusal",
+]
 
 P = ParamSpec("P")
 
 
+class _OpenStep(NamedTuple):
+    batch: Batch
+    selection: RowSelection
+    tensors: StepTensors
+
+
 class Recorder:
-    """A step is `next_step`, `begin`, calls on `capture`, then `commit`. Hooks call these through `guarded`."""
-
     def __init__(
-        self, settings: Settings, header: Header, limits: Limits, device: torch.device, log: logging.Logger
+        self,
+        settings: Settings,
+        header: Header,
+        limits: Limits,
+        device: torch.device,
+        log: logging.Logger,
+        *,
+        may_wait: bool = False,
     ) -> None:
-        self._settings, self._device = settings, device
-        self.capture = Capture(settings, header.checkpoints, limits, device)
-        self._roster = Roster(settings, limits.requests, limits.decode_tokens)
-        self.auditor = Auditor(self.capture, limits, settings.audit_bytes(device.type))
-        self._losses = Losses(log)
-        self._writer: Writer | None = None
-        self._open: tuple[Batch, Plan] | None = None
-        self._step = 0
-        self.weight_updates = 0
-        # Comings and goings wait here for a step that reaches the writer.
-        self._arrivals: dict[str, Arrival] = {}
-        self._finished: list[str] = []
-        self._announced: set[str] = set()
+        """Allocates every buffer. Raises NoKernelsError if it would have to wait for the device, unless it may."""
+        self._settings, self._device, self._log = settings, device, log
+        self._kernels = kernels_for(device.type, may_wait)
+        self._buffer = StepBuffer(settings, header.checkpoints, limits, device, self._kernels)
+        self._requests = RequestTable(limits.max_num_reqs)
+        self._selector = RowSelector(settings, limits.max_num_reqs, limits.decode_query_len)
+        self._caches = CacheReader(self._buffer, limits, settings.audit_bytes(device.type))
+        self._errors = ErrorQueue(log)
+        self._sender: Sender | None = None
+        self._open: _OpenStep | None = None
+        self._step = self._weight_version = 0
 
-    @property
-    def armed(self) -> bool:
-        return self._writer is not None
+    # Starting and stopping
 
-    @property
-    def step(self) -> int:
-        """The number of the step that is open, or else of the last one."""
-        return self._step
+    def warm_up(self, dtypes: set[torch.dtype]) -> None:
+        """Compiles the kernels for the bound caches, and for activations in `dtypes`."""
+        self._buffer.warm_up(self._caches.desc_tables, dtypes)
 
-    @property
-    def in_step(self) -> bool:
-        return self._open is not None
-
-    @property
-    def batch(self) -> Batch:
-        assert self._open is not None
-        return self._open[0]
+    def warm_up_weights(self, weights: Iterable[Tensor]) -> None:
+        """Compiles the kernels for these weights' dtypes."""
+        samples = {tensor.dtype: tensor for tensor in weights if tensor.dim()}
+        PendingWeights([NamedTensor("", tensor[:1]) for tensor in samples.values()], self._device)
 
     def arm(self, header: Header) -> Path:
-        """Opens the tap and returns its first file."""
-        folder = Folder(self._settings.folder, header, self._settings.max_bytes)
-        if error := folder.start():
-            self._losses.add(0, "the first file", error)
-        keeper = Keeper(self._losses, self.auditor.start_again)
-        self._writer = Writer(folder, header, self._roster, keeper, self._losses, self._device)
+        """Starts recording, and returns the tap's first file."""
+        header = replace(header, kernels=self._kernels.BACKEND)
+        writer = Writer(self._settings, header, self._buffer.numbers.host, self._buffer.vectors.host, self._log)
+        self._sender = Sender(writer, self._errors, self._device)
         atexit.register(self.close)
-        return folder.current
+        return writer.first_path
 
     def drain(self) -> None:
-        """Waits until all that was committed is written. A server never calls this."""
-        if self._writer:
-            self._writer.drain()
+        """Waits until every step that has ended is written. A server never calls this."""
+        if self._sender:
+            self._sender.drain()
 
     def close(self) -> None:
-        self.guarded(LOST_STEP, self.commit)()
-        self.guarded(LOST_AUDIT, self.close_rows, in_step=False)(None)
-        self.auditor.let_go()
-        writer, self._writer = self._writer, None
-        if writer:
+        self.guarded(LOST_STEP, self.end_step)()
+        self.guarded(LOST_AUDIT, self.audit_all_caches, in_step=False)()
+        self._caches.unbind()
+        sender, self._sender = self._sender, None
+        if sender:
             atexit.unregister(self.close)
-            writer.close()
+            sender.close()
+
+    # Errors
 
     def guarded(self, lost: str, action: Callable[P, object], *, in_step: bool = True) -> Callable[P, None]:
-        """`action`, run only while recording. An error in it becomes an `err` record of having lost `lost`."""
+        """`action`, run only in a recorded step, or else only while armed. An error in it is recorded, not raised."""
 
         def attempt(*args: P.args, **kwargs: P.kwargs) -> None:
-            if not (self.in_step if in_step else self.armed):
+            if (self._open if in_step else self._sender) is None:
                 return
             try:
                 if torch.is_inference_mode_enabled():
@@ -98,66 +124,215 @@ class Recorder:
                     with torch.inference_mode():
                         action(*args, **kwargs)
             except Exception as error:
-                self.lose(lost, error)
+                self.record_error(lost, error)
 
         return attempt
 
-    def lose(self, lost: str, error: str | BaseException) -> None:
+    def record_error(self, lost: str, error: str | BaseException) -> None:
+        """`lost` says what the tap lacks because of it."""
         if lost == LOST_STEP:
             self._open = None
-        self._losses.add(self._step, lost, error)
+        self._errors.add(self._step, lost, error)
 
     def engine_failed(self, error: Exception) -> None:
         """The step's buffers are half written, so only the error is kept."""
         self._open = None
-        self.lose("the step in which the engine crashed", error)
+        self.record_error("the step in which the engine crashed", error)
 
-    def admit(self, seat: int, arrival: Arrival) -> None:
-        self._roster.admit(seat, arrival.admission)
-        self._arrivals[arrival.admission.req] = arrival
+    # Requests and their blocks
 
-    def finish(self, reqs: Iterable[str]) -> None:
+    def add_request(self, request: NewRequest, prompt_embeds: Tensor | None = None, whole_prompt: bool = False) -> None:
+        """Again after a preemption. `whole_prompt` says that a row may depend on later tokens of the prompt."""
+        self._selector.add_request(self._index_of(request.req), request.req, request.tokens[: request.prompt_len])
+        embeds = None if prompt_embeds is None else prompt_embeds.detach().cpu().contiguous().view(torch.uint8).numpy()
+        self._requests.announce(NewRequestInputs(request, embeds, whole_prompt))
+
+    def finish_requests(self, reqs: Sequence[str]) -> None:
+        """Before every step, with the requests that ended or were preempted, before their blocks are used again.
+
+        Their cache rows get a final audit, and so do rows that have left a sliding window.
+        """
+        try:
+            self._final_audit(reqs)
+        except Exception as error:
+            self.record_error(LOST_AUDIT, error)
         for req in reqs:
-            self._arrivals.pop(req, None)
-            if req in self._announced:
-                self._announced.remove(req)
-                self._finished.append(req)
+            self._forget(req)
 
-    def close_rows(self, reqs: Iterable[str] | None) -> None:
-        """Between steps: a last look at the cache rows of requests that have ended, or with None, of all."""
-        if self._writer and (entry := self.auditor.close_rows(reqs)):
-            if entry.audited and (numbers := self.capture.send()[0]):
-                self._writer.submit_aside(self._step, entry, numbers)
-            else:
-                self.submit_line(entry.unseen(self._step).encode, LOST_AUDIT)
+    def update_blocks(self, req: str, block_ids: Blocks, *, num_computed_tokens: int | None = None) -> None:
+        """Appends blocks to a request's table, for each cache group. The lists become the recorder's.
 
-    def submit_line(self, make: Callable[[], bytes], lost: str = "a record") -> None:
-        """Writes a line after the last step's. `make` runs on the writer's thread, and may wait for the device."""
-        if self._writer:
-            self._writer.submit_line(self._step, make, lost)
+        With `num_computed_tokens`, they are its whole table instead, and hold that many tokens already. That is how a
+        new request gets its blocks, and how a live one swaps its own for shared ones.
+        """
+        if num_computed_tokens is None:
+            self._caches.append_blocks(req, block_ids)
+        else:
+            self._caches.replace_blocks(RequestBlocks(self._index_of(req), req, num_computed_tokens, block_ids))
 
-    def next_step(self) -> None:
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """The engine copies each pair's first block to its second, before this step's forward pass."""
+        self._caches.copy_blocks(pairs)
+
+    def bind_caches(self, groups: dict[int, CacheGroup], *, loads_blocks: bool = False) -> None:
+        """Again whenever the caches move. `loads_blocks` says that a KV connector may fill blocks."""
+        self._caches.bind(groups, loads_blocks)
+
+    def unbind_caches(self) -> None:
+        """Their memory may be unmapped or freed from now on."""
+        self._caches.unbind()
+
+    def audit_all_caches(self) -> None:
+        """A final audit of every live row, before the caches are emptied."""
+        self._final_audit(None)
+        for req in self._requests.req_id_to_index:
+            self._caches.release(req)
+
+    # One step
+
+    def begin_step(self) -> None:
+        """Gives the step its number, so that a step that is lost leaves a gap. Block updates come after this."""
         self._step += 1
-        self.auditor.open_step()
+        self._caches.open_step()
 
-    def begin(self, batch: Batch) -> None:
-        plan = self._roster.plan(self._step, batch)
-        self.capture.begin(plan)
-        self.auditor.begin(batch)
-        self._open = batch, plan
+    def record_batch(
+        self,
+        reqs: list[str],
+        *,
+        num_scheduled_tokens: Ints,
+        num_computed_tokens: Ints,
+        num_logits: Ints,
+        is_prefilling: Flags,
+        num_tokens_after_padding: int,
+    ) -> None:
+        """The host's view of the step, before the forward pass. The list and the arrays become the recorder's."""
+        self._apply_feedback()
+        if (req_indices := self._requests.indices(reqs, self._step)) is None:
+            req_indices = self._index_unknown(reqs)
+        counts = num_scheduled_tokens, num_logits, is_prefilling, num_computed_tokens, num_tokens_after_padding
+        batch = Batch(reqs, req_indices, *counts)
+        selection = self._selector.select(self._step, batch)
+        tensors = StepTensors(self._buffer.begin(selection))
+        self._caches.begin(batch)
+        self._open = _OpenStep(batch, selection, tensors)
 
-    def commit(self) -> None:
-        if self._open is None or self._writer is None:
+    def record_block_tables(
+        self, block_tables: Sequence[Tensor], seq_lens: Tensor, num_accepted_tokens: Tensor | Gather | None = None
+    ) -> None:
+        """The device's tables, by cache group, before the forward pass. Recurrent states with drafts need the last."""
+        self._caches.before_forward(self._current.batch, block_tables, seq_lens, num_accepted_tokens)
+
+    def record_checkpoint(self, name: str, tensor: Tensor) -> None:
+        """[tokens, ...] or [1, tokens, ...]. A graph may capture this call, so it also runs outside a step."""
+        self._buffer.fingerprint(name, tensor)
+
+    def record_inputs(
+        self, *, input_ids: Tensor, positions: Tensor, seq_lens: Tensor, num_computed_tokens: Tensor | Gather
+    ) -> None:
+        """What the device was given. They may be padded."""
+        tensors, stage = self._current.tensors, self._buffer.stage_tensor
+        tensors.input_ids, tensors.positions = stage(input_ids), stage(positions)
+        tensors.seq_lens, tensors.num_computed_tokens = stage(seq_lens), stage(num_computed_tokens)
+
+    def record_cache_writes(self, slot_mappings: Mapping[int, Tensor]) -> None:
+        """After the forward pass: reads back the rows and states that it wrote. The slots are by cache group."""
+        batch, _, tensors = self._current
+        slots = {}
+        for group, mapping in slot_mappings.items():
+            tensors.slot_mappings[group], slots[group] = self._buffer.stage_index(mapping)
+        self._caches.after_forward(batch, slots)
+
+    def record_attention_plan(self, checkpoint: str, planned: Ints, valid: Tensor) -> None:
+        """For the step's first tokens: the entries that a sparse kernel was planned for, and those that exist."""
+        stage = self._buffer.stage_tensor
+        self._current.tensors.attention_plans[checkpoint] = stage(self._buffer.upload(planned)), stage(valid)
+
+    def record_logits(self, name: str, logits: Tensor) -> None:
+        """[rows with logits, vocabulary], before masks and penalties."""
+        self._buffer.fingerprint_logits(name, logits)
+
+    def record_processed_logits(self, logits: Tensor) -> None:
+        """The same after masks and penalties, in one call or in consecutive chunks of rows."""
+        self._current.tensors.top_logits.append(self._buffer.stage_top_logits(logits))
+
+    def record_sampled(self, token_ids: Tensor, num_sampled: Tensor) -> None:
+        """[requests, most tokens], and how many of them each request got."""
+        self._current.tensors.sampled = self._buffer.stage_tensor(token_ids), self._buffer.stage_tensor(num_sampled)
+
+    def end_step(self) -> None:
+        """Sends the step to the writer. It does nothing if no step is open."""
+        if self._open is None or self._sender is None:
             return
-        (batch, plan), self._open = self._open, None
-        numbers, vectors = self.capture.send()
-        entry = self.auditor.close_step(batch, delivered=numbers is not None)
+        (batch, selection, tensors), self._open = self._open, None
+        self._apply_feedback()
+        numbers = self._buffer.numbers.send()
+        vectors = self._buffer.send_vectors() if numbers else (None, {})
+        audit = self._caches.close_step(batch, delivered=numbers is not None)
         if numbers is None:
-            self.lose(LOST_STEP, "the ring was full: the writer could not keep up")
+            self.record_error(LOST_STEP, "the ring was full: the writer could not keep up")
             return
-        finished, arrivals, now = self._finished, list(self._arrivals.values()), round(time.time(), 3)
-        self._announced.update(self._arrivals)
-        self._finished, self._arrivals = [], {}
-        self._writer.submit(
-            Frame(self._step, now, self.weight_updates, finished, arrivals, batch, plan, numbers, vectors, entry)
+        when = self._step, round(time.time(), 3), self._weight_version
+        self._sender.send(
+            StepMessage(*when, *self._requests.take_changes(), batch, selection, numbers, tensors, audit, *vectors)
         )
+
+    # Weights
+
+    def count_weight_update(self) -> None:
+        """Rows from before and after an update are not twins."""
+        self._weight_version += self._sender is not None
+
+    def record_weights(
+        self, tensors: Sequence[NamedTensor], causes: list[str], version: int, received: int | None = None
+    ) -> None:
+        """Between steps. The last three arguments are those of `WeightsRecord`."""
+        if self._sender:
+            pending = PendingWeights(tensors, self._device)
+            record = WeightsRecord(causes, version, self._weight_version, [], received, pending.unread)
+            self._sender.send(WeightsMessage(self._step, record), pending)
+
+    @property
+    def _current(self) -> _OpenStep:
+        if self._open is None:
+            raise RuntimeError("no step is open: call record_batch first")
+        return self._open
+
+    def _index_of(self, req: str) -> int:
+        if (req_index := self._requests.req_id_to_index.get(req)) is not None:
+            return req_index
+        if (stale := self._requests.stalest_if_full()) is not None:
+            self._forget(stale)
+        req_index = self._requests.allocate(req, self._step)
+        self._selector.add_request(req_index, req, [])
+        return req_index
+
+    def _index_unknown(self, reqs: list[str]) -> Ints:
+        """A request that was never added is still recorded, without prefix keys."""
+        self._requests.indices([req for req in reqs if req in self._requests.req_id_to_index], self._step)
+        for req in reqs:
+            self._index_of(req)
+        if (req_indices := self._requests.indices(reqs, self._step)) is None:
+            raise MemoryError("the step has more requests than the engine's limits allow")
+        return req_indices
+
+    def _forget(self, req: str) -> None:
+        self._caches.release(req)
+        self._requests.finish(req)
+
+    def _final_audit(self, reqs: Iterable[str] | None) -> None:
+        self._apply_feedback()
+        if self._sender and (audit := self._caches.audit_before_free(reqs)):
+            self._sender.send(AuditMessage(self._step, audit, self._buffer.numbers.send() if audit.audited else None))
+
+    def _apply_feedback(self) -> None:
+        while self._sender and self._sender.feedback:
+            feedback = self._sender.feedback.popleft()
+            self._buffer.numbers.release(feedback.numbers_read)
+            self._buffer.vectors.release(feedback.vectors_read)
+            for req in feedback.no_longer_twins:
+                if (req_index := self._requests.req_id_to_index.get(req)) is not None:
+                    self._selector.forget_twin(req_index)
+            if feedback.stop_holding_rows:
+                self._selector.watch_twins = False
+            if feedback.resend_block_tables:
+                self._caches.resend_block_tables()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from .steps import StepRange
+from .format.step_range import StepRange
 
 Level = Literal["light", "ops", "deep"]
 Vectors = Literal["off", "split"] | StepRange

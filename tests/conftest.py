@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fixtures.engines import Engines
-from tapreport.analyze.cli import main
+from tapreport.analyze.cli.app import main
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

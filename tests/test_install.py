@@ -49,8 +49,8 @@ def test_an_installed_copy(source, tmp_path, record, tap, origin):
 import sys
 sys.path[:] = [{str(site)!r}, *(path for path in sys.path if "__editable__" not in path)]
 sys.meta_path[:] = [finder for finder in sys.meta_path if "__editable__" not in getattr(finder, "__module__", "")]
-import tapreport.hooks.plugin, tapreport.analyze.cli
-assert all(m.__file__.startswith({str(site)!r}) for m in (tapreport.hooks.plugin, tapreport.analyze.cli))
+import tapreport.hooks.vllm.plugin, tapreport.analyze.cli
+assert all(m.__file__.startswith({str(site)!r}) for m in (tapreport.hooks.vllm.plugin, tapreport.analyze.cli))
 """
     twins = [Request(name, [1, 2, 3], {"max_tokens": 4}) for name in ("one", "two")]
     record("llama", twins, faults=[Fault("scale", "two", 3, layer=1)], setup=prefer_copy)

@@ -13,7 +13,7 @@ import shutil
 import pytest
 import typer
 
-from tapreport.analyze.cli import build_app
+from tapreport.analyze.cli.app import build_app
 from tapreport.hooks import add_checkpoint
 from tapreport.hooks.reference import record
 from tapreport.tap.settings import VARIABLES

@@ -7,11 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from tapreport.tap.capture import Limits
-from tapreport.tap.frame import Arrival
-from tapreport.tap.record import SHARDED, Admission, Checkpoint, Coordinates, Header
-from tapreport.tap.recorder import Recorder
-from tapreport.tap.rows import Batch
+from tapreport.tap.format.records import SHARDED, Checkpoint, Coordinates, Header, NewRequest
+from tapreport.tap.recorder import Limits, Recorder
 from tapreport.tap.settings import Settings
 
 WIDTH = 64
@@ -56,7 +53,7 @@ class Toy:
 
     def __init__(self, folder, head=None, tampers=(), **settings):
         self.head, self.tampers = head or header(), tampers
-        limits, log = Limits(requests=16, tokens=256), logging.getLogger("toy")
+        limits, log = Limits(max_num_reqs=16, max_num_tokens=256), logging.getLogger("toy")
         self.recorder = Recorder(Settings(folder=folder, **settings), self.head, limits, torch.device("cpu"), log)
         self.path = self.recorder.arm(self.head)
         self.tokens, self.computed, self.number = {}, {}, 0
@@ -67,16 +64,16 @@ class Toy:
         self.recorder.close()
 
     def step(self, asks, step):
-        self.recorder.finish(ask.id for ask in asks if ask.start + ask.steps == step)
-        live = {seat % 16: ask for seat, ask in enumerate(asks) if ask.start <= step < ask.start + ask.steps}
-        for seat, ask in live.items():
+        self.recorder.finish_requests([ask.id for ask in asks if ask.start + ask.steps == step])
+        live = [ask for ask in asks if ask.start <= step < ask.start + ask.steps]
+        for ask in live:
             if ask.start == step:
                 self.tokens[ask.id], self.computed[ask.id] = list(ask.prompt), 0
-                self.recorder.admit(seat, Arrival(Admission(ask.id, list(ask.prompt), len(ask.prompt), greedy=True)))
+                self.recorder.add_request(NewRequest(ask.id, list(ask.prompt), len(ask.prompt), greedy=True))
         if live:
-            self._forward(list(live), [ask.id for ask in live.values()])
+            self._forward([ask.id for ask in live])
 
-    def _forward(self, seats, reqs):
+    def _forward(self, reqs):
         self.number += 1
         computed = np.array([self.computed[req] for req in reqs])
         counts = np.array([len(self.tokens[req]) for req in reqs]) - computed
@@ -93,18 +90,29 @@ class Toy:
         for tamper in self.tampers:
             tamper(self.number, self.head.rank, dict(zip(reqs, last.tolist(), strict=True)), tensors | ints)
 
-        recorder, capture = self.recorder, self.recorder.capture
-        recorder.next_step()
-        recorder.begin(Batch(reqs, np.array(seats), counts, np.ones_like(counts), computed == 0, computed, len(spots)))
+        recorder, picks = self.recorder, ints["picks"][last]
+        recorder.begin_step()
+        recorder.record_batch(
+            reqs,
+            num_scheduled_tokens=counts,
+            num_computed_tokens=computed,
+            num_logits=np.ones_like(counts),
+            is_prefilling=computed == 0,
+            num_tokens_after_padding=len(spots),
+        )
         for name in NAMES:
-            capture.take(name, tensors[name])
-        capture.take_logits("logits", tensors["logits"][last])
-        capture.note_top_logits(tensors["logits"][last])
-        picks = ints.pop("picks")[last]
-        ints |= {"computed": torch.tensor(computed), "seq_lens": torch.tensor(computed + counts)}
-        for name, tensor in (ints | {"sampled": picks[:, None], "num_sampled": torch.ones_like(picks)}).items():
-            capture.note(name, tensor)
-        recorder.commit()
+            recorder.record_checkpoint(name, tensors[name])
+        recorder.record_inputs(
+            input_ids=ints["tokens"],
+            positions=ints["positions"],
+            seq_lens=torch.tensor(computed + counts),
+            num_computed_tokens=torch.tensor(computed),
+        )
+        recorder.record_cache_writes({0: ints["slots0"]})
+        recorder.record_logits("logits", tensors["logits"][last])
+        recorder.record_processed_logits(tensors["logits"][last])
+        recorder.record_sampled(picks[:, None], torch.ones_like(picks))
+        recorder.end_step()
         for req, pick in zip(reqs, picks.tolist(), strict=True):
             self.computed[req] = len(self.tokens[req])
             self.tokens[req].append(pick)

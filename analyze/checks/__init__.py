@@ -1,39 +1,29 @@
 """The checks on a tap in our own format. To add one, write a `Check` and list it here."""
 
-from typing import Any
+from tapreport.tap.format.records import Step
 
-from ...tap.record import Header, Step
-from ..pieces import Piece
 from .base import Check
-from .blind_spots import BlindSpots
-from .cache import Cache
-from .counters import Counters
-from .fed import Fed
-from .frozen import Frozen
-from .nonfinite import NonFinite
-from .pairs import Pairs
-from .positions import Positions
-from .ranks import Ranks
-from .sampler import Sampler
-from .tokens import Tokens
-from .weights import LiveWeights
+from .blind_spots import BlindSpotCheck
+from .cache import CacheCheck
+from .continuity import FedTokenCheck, PositionCheck
+from .counters import CounterCheck
+from .frozen import FrozenCheck
+from .live_weights import LiveWeightsCheck
+from .nonfinite import NonFiniteCheck
+from .ranks import RankCheck
+from .sampler import SamplerCheck
+from .twins import TwinCheck
 
 CHECKS: list[type[Check[Step]]] = [
-    Pairs,
-    Counters,
-    Positions,
-    Fed,
-    Cache,
-    NonFinite,
-    Frozen,
-    Sampler,
-    Ranks,
-    LiveWeights,
-    BlindSpots,
-    Tokens,
+    TwinCheck,
+    CounterCheck,
+    PositionCheck,
+    FedTokenCheck,
+    CacheCheck,
+    NonFiniteCheck,
+    FrozenCheck,
+    SamplerCheck,
+    RankCheck,
+    LiveWeightsCheck,
+    BlindSpotCheck,
 ]
-
-
-def decode(fields: dict[str, Any], piece: Piece) -> Step:
-    assert isinstance(piece.header, Header)
-    return Step.from_json(fields, len(piece.header.checkpoints))

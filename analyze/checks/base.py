@@ -1,54 +1,57 @@
 """What every check is given, and what it gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ...tap.noise import Noise
-from ...tap.prints import Floats
-from ...tap.record import Flags, Header, Step
-from ..asides import Aside
-from ..charts import HeatMap
-from ..findings import Coverage, Finding
-from ..runs import Run
-from ..scratch import Scratch
-from ..stream import Moment, RankStream, Record
-from .advice import advised
-from .order import Order
+from tapreport.analyze.reader.checkpoints import CheckpointOrder
+from tapreport.analyze.reader.foreign import Record
+from tapreport.analyze.reader.runs import Run
+from tapreport.analyze.reader.stream import RankStream, StepGroup
+from tapreport.analyze.result.charts import HeatMap
+from tapreport.analyze.result.finding import Coverage, Finding
+from tapreport.analyze.result.kinds import advice_for
+from tapreport.analyze.result.store import ResultStore
+from tapreport.tap.format.audit import AuditRecord, Event
+from tapreport.tap.format.records import Header, Step
+from tapreport.tap.format.types import Flags, Floats
+from tapreport.tap.format.weights import WeightsRecord
+from tapreport.tap.noise.bounds import Noise
 
 R = TypeVar("R", bound=Record)
-
-# At one checkpoint of one step, the finding that says most comes first.
-NONFINITE_FIRST = -0.2
-RANKS_NEXT = -0.1
 
 
 @dataclass(frozen=True)
 class Context(Generic[R]):
     run: Run
     streams: dict[int, RankStream[R]]
-    scratch: Scratch
+    store: ResultStore
     req: str = ""
     all_pairs: bool = False
     heat: HeatMap | None = None  # with `--html`: a check that measures rows draws on it, in `order`
 
     @cached_property
-    def order(self) -> Order:
-        return Order(self.run.headers)
+    def order(self) -> CheckpointOrder:
+        return CheckpointOrder(self.run.headers)
 
-    def draw(self, pos: int, apart: Floats, noise: Noise, lockstep: bool) -> None:
+    @cached_property
+    def engine(self) -> str:
+        """Whose flags the advice names. A tap that does not say is from vLLM."""
+        return (self.run.header and self.run.header.engine_name) or "vllm"
+
+    def draw(self, pos: int, distance: Floats, noise: Noise, lockstep: bool) -> None:
         """Puts one comparison on the heat map, against the bounds that judge it."""
         if self.heat:
-            bounds = np.full(len(apart), noise.gross)
-            bounds[(apart > 0).argmax()] = noise.first_bound(lockstep)
-            self.heat.add(pos, apart, bounds)
+            bounds = np.full(len(distance), noise.gross)
+            bounds[(distance > 0).argmax()] = noise.first_bound(lockstep)
+            self.heat.add(pos, distance, bounds)
 
     def draw_identical(self, pos: int, steps: dict[int, Step], row: int) -> None:
         """Puts a row on the heat map that has the same bits as what it was compared with."""
         if self.heat:
-            taken = [self.order.spread(rank, step.prints.hashes[row] != 0, False) for rank, step in steps.items()]
+            taken = [self.order.spread(rank, step.fingerprints.hashes[row] != 0, False) for rank, step in steps.items()]
             self.heat.add_identical(pos, reduce(np.logical_or, taken))
 
     def wanted(self, step: Step) -> Flags:
@@ -60,7 +63,7 @@ class Context(Generic[R]):
 
     def wanted_rows(self, step: Step) -> int:
         """How many of the rows that have fingerprints `--req` selects."""
-        return int(self.wanted(step)[step.row_owners].sum()) if self.req else len(step.rows)
+        return int(self.wanted(step)[step.row_to_req].sum()) if self.req else len(step.rows)
 
 
 @lru_cache(1024)
@@ -70,10 +73,10 @@ def _all(count: int) -> Flags:
     return flags
 
 
-def batches(moment: Moment[Step]) -> list[tuple[Step, list[int]]]:
+def batches(group: StepGroup[Step]) -> list[tuple[Step, list[int]]]:
     """The ranks in groups that differ only in their fingerprints, so that the rest is checked once for each group."""
     groups: list[tuple[Step, list[int]]] = []
-    for rank, step in moment.records.items():
+    for rank, step in group.records.items():
         if groups and groups[-1][0].shares_batch(step):
             groups[-1][1].append(rank)
         else:
@@ -82,26 +85,29 @@ def batches(moment: Moment[Step]) -> list[tuple[Step, list[int]]]:
 
 
 class Check(Generic[R]):
-    """Sees each step once, a replica at a time, and adds its findings to the scratch database."""
-
-    ASIDES: ClassVar[tuple[str, ...]] = ()  # it is given each line that is no step and has one of these keys
+    """Sees each step once, a replica at a time, and adds its findings to the store."""
 
     def __init__(self, context: Context[R]) -> None:
         self.context = context
         self.rows = 0
 
-    def report(self, finding: Finding, place: float) -> None:
-        """`place` is where in its step the finding stands."""
-        self.context.scratch.add_finding(advised(finding), place)
+    def report(self, finding: Finding, checkpoint_index: int | None = None, after: str | None = None) -> None:
+        """The last two arguments order it within its step: see `order_in_step`."""
+        if finding.severity == "fault" and not finding.next:
+            finding = replace(finding, next=advice_for(finding.kind, self.context.engine))
+        self.context.store.add_finding(finding, checkpoint_index, after)
 
-    def prime(self, moment: Moment[R]) -> None:
+    def warm_up(self, group: StepGroup[R]) -> None:
         """Sees the step just before `--steps`, which is not to be judged."""
 
-    def see(self, moment: Moment[R]) -> None:
+    def on_step(self, group: StepGroup[R]) -> None:
         raise NotImplementedError
 
-    def see_aside(self, aside: Aside) -> None:
-        """Called in the order of the rank's file: after `see` of the step before the line, and before the next."""
+    def on_audit(self, rank: int, record: AuditRecord) -> None:
+        """Sees a final audit, after `on_step` of the step before it, and before the next."""
+
+    def on_weights(self, rank: int, record: WeightsRecord) -> None:
+        """Sees a record of the weights, in the same order."""
 
     def finish(self) -> None:
         """Called once, when every replica has been read."""
@@ -111,13 +117,13 @@ class Check(Generic[R]):
 
 
 class Reported:
-    """What has been said of each live request, so that a fault that persists is reported once."""
+    """What has been reported of each live request, so that a fault that persists is reported once."""
 
     def __init__(self) -> None:
         self._said: dict[str, set[object]] = {}
 
-    def update(self, moment: Moment[Step]) -> None:
-        for req in moment.lead.finished:
+    def update(self, group: StepGroup[Step]) -> None:
+        for req in group.first_rank.finished:
             self._said.pop(req, None)
 
     def has(self, req: str, what: object = None) -> bool:
@@ -133,3 +139,8 @@ class Reported:
 def deeper(header: Header) -> str | None:
     """The advice for a fault that lies somewhere between two checkpoints."""
     return None if header.level == "deep" else "record with VLLM_TAP=deep to see inside the layer"
+
+
+def finding_of(event: Event, title: str, message: str, **fields: Any) -> Finding:
+    where: dict[str, Any] = {"step": event.since, "req": event.req, "pos": event.pos, "other_req": event.other_req}
+    return Finding(event.kind, "fault" if event.is_fault else "note", title, message, **(where | fields))

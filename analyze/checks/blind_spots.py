@@ -4,14 +4,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tap.record import Step
-from ..findings import Coverage
-from ..phrases import count, listed
-from ..stream import Moment
+from tapreport.analyze.reader.stream import StepGroup
+from tapreport.analyze.result.finding import Coverage
+from tapreport.analyze.result.phrases import count, listed
+from tapreport.tap.format.records import Step
+
 from .base import Check, Context
 
 
-class BlindSpots(Check[Step]):
+class BlindSpotCheck(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
         self._order = context.order
@@ -19,18 +20,18 @@ class BlindSpots(Check[Step]):
         self._fired = np.zeros(len(self._order.checkpoints), np.int64)
         self._bare_rows = 0
 
-    def see(self, moment: Moment[Step]) -> None:
-        lead = moment.lead
+    def on_step(self, group: StepGroup[Step]) -> None:
+        lead = group.first_rank
         self._bare_rows += self.context.wanted_tokens(lead) - self.context.wanted_rows(lead)
         if len(lead.rows):
             self._steps += 1
             fired = np.zeros(len(self._fired), bool)
-            for rank, step in moment.records.items():
-                taken = (step.prints.complete and len(step.rows) > 0) or step.prints.hashes.any(0)
-                if taken is True and step.prints.hashes.shape[1] == len(fired):
+            for rank, step in group.records.items():
+                taken = (step.fingerprints.complete and len(step.rows) > 0) or step.fingerprints.hashes.any(0)
+                if taken is True and step.fingerprints.hashes.shape[1] == len(fired):
                     self._fired += 1
                     return
-                fired[self._order.places(rank)] |= taken
+                fired[self._order.indices(rank)] |= taken
             self._fired += fired
 
     def coverage(self) -> list[Coverage]:

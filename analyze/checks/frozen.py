@@ -6,26 +6,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tap.mixing import Hashes
-from ...tap.record import REPLICATED, Header, Ints, Step
-from ..findings import Coverage, Finding, Severity
-from ..phrases import count, listed
-from ..stream import Moment
+from tapreport.analyze.reader.stream import StepGroup
+from tapreport.analyze.result.finding import Coverage, Finding, Severity
+from tapreport.analyze.result.phrases import count, listed
+from tapreport.tap.format import roles
+from tapreport.tap.format.records import REPLICATED, Header, Step
+from tapreport.tap.format.types import Hashes, Ints
+
 from .base import Check, Context, Reported, deeper
 
 _FEWEST_TOKENS = 3  # two ids may share an embedding, as reserved ones do
 
 
 @dataclass(frozen=True)
-class _Sort:
+class _Diagnosis:
     severity: Severity
     what: str
     advice: str | None = None
 
 
-_STALE = _Sort("fault", "frozen")
-_ZEROS = _Sort("note", "all zeros")
-_UNWRITTEN = _Sort("fault", "all zeros in the cache", "the layer's writes do not land: try another attention backend")
+_STALE = _Diagnosis("fault", "frozen")
+_ZEROS = _Diagnosis("note", "all zeros")
+_UNWRITTEN = _Diagnosis(
+    "fault", "all zeros in the cache", "the layer's writes do not reach its cache: try another attention backend"
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,8 @@ class _Stage:
         """Each row that repeats its request's last one somewhere, with the streaks by checkpoint."""
         lead = steps[0]
         rows = _one_row_each(lead)
-        reqs = [lead.reqs[owner] for owner in lead.row_owners[rows].tolist()]
-        hashes = sum((step.prints.hashes for step in steps[1:]), lead.prints.hashes)[rows]
+        reqs = [lead.reqs[owner] for owner in lead.row_to_req[rows].tolist()]
+        hashes = sum((step.fingerprints.hashes for step in steps[1:]), lead.fingerprints.hashes)[rows]
         tokens = lead.tokens[lead.rows[rows]].tolist()
         before, tokens_before = self._before(reqs)
         self._batch = reqs, hashes, tokens
@@ -72,7 +76,7 @@ class _Stage:
         for i in np.flatnonzero(same.any(1)).tolist():
             row, old = int(rows[i]), earlier.get(reqs[i], {})
             start = lead.step, int(lead.positions[lead.rows[row]])
-            columns = np.flatnonzero(same[i] & (lead.prints.nonfinite[row] == 0)).tolist()
+            columns = np.flatnonzero(same[i] & (lead.fingerprints.nonfinite[row] == 0)).tolist()
             streaks = self._streaks[reqs[i]] = {c: old.get(c) or _Streak(*start, {tokens_before[i]}) for c in columns}
             for streak in streaks.values():
                 if len(streak.tokens) < _FEWEST_TOKENS:
@@ -98,14 +102,14 @@ class _Stage:
 
 def _one_row_each(step: Step) -> Ints:
     """A chunk's last fingerprinted row, and a decode's first: the drafts after it may be placeholders."""
-    owners = step.row_owners
+    owners = step.row_to_req
     if len(step.tokens) == len(step.reqs):
         return np.arange(len(owners))
     edges = np.diff(owners, prepend=-1, append=-1) != 0
     return np.flatnonzero(np.where(step.prefill[owners], edges[1:], edges[:-1]))
 
 
-class Frozen(Check[Step]):
+class FrozenCheck(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
         self._headers = context.run.headers
@@ -113,17 +117,21 @@ class Frozen(Check[Step]):
         self._reported = Reported()
         self._noted: set[str] = set()
 
-    def see(self, moment: Moment[Step]) -> None:
-        self._reported.update(moment)
+    def on_step(self, group: StepGroup[Step]) -> None:
+        self._reported.update(group)
         stages: dict[int, list[int]] = defaultdict(list)
-        for rank, step in moment.records.items():
+        for rank, step in group.records.items():
             self._stages[rank].forget(step.finished)
             if len(step.rows):
                 stages[self._headers[rank].coords.pp].append(rank)
         rows = 0
         for ranks in stages.values():
-            stage, lead = self._stages[ranks[0]], moment.records[ranks[0]]
-            steps = [s for rank in ranks if (s := moment.records[rank]).prints.hashes.shape == lead.prints.hashes.shape]
+            stage, lead = self._stages[ranks[0]], group.records[ranks[0]]
+            steps = [
+                s
+                for rank in ranks
+                if (s := group.records[rank]).fingerprints.hashes.shape == lead.fingerprints.hashes.shape
+            ]
             for row, streaks in stage.advance(steps):
                 if frozen := {column: s for column, s in streaks.items() if len(s.tokens) >= _FEWEST_TOKENS}:
                     self._judge(stage.header, steps, row, frozen)
@@ -138,8 +146,8 @@ class Frozen(Check[Step]):
         req = steps[0].req_of(steps[0].rows[row])
         if self.context.req not in req or self._reported.has(req):
             return
-        zero = ~np.any([step.prints.norms(row) for step in steps], 0)
-        cached = [column for column in frozen if zero[column] and header.checkpoints[column].name.endswith(".kv")]
+        zero = ~np.any([step.fingerprints.norms(row) for step in steps], 0)
+        cached = [column for column in frozen if zero[column] and header.checkpoints[column].role == roles.KV]
         # Tokens whose embeddings are zeros leave such rows too, but only in the first layer.
         unwritten = cached if any(header.checkpoints[column].layer for column in cached) else []
         if bad := [column for column in frozen if column in unwritten or not zero[column]]:
@@ -152,14 +160,16 @@ class Frozen(Check[Step]):
             self._noted.add(checkpoint.name)
             self._explain(header, steps[0], row, column, frozen[column], _ZEROS)
 
-    def _explain(self, header: Header, step: Step, row: int, column: int, streak: _Streak, sort: _Sort) -> None:
+    def _explain(
+        self, header: Header, step: Step, row: int, column: int, streak: _Streak, diagnosis: _Diagnosis
+    ) -> None:
         order, req = self.context.order, step.req_of(step.rows[row])
-        place = int(order.spread(header.rank, np.arange(len(header.checkpoints)) == column, False).argmax())
-        where = order.locate(place, order.spread(header.rank, step.prints.hashes[row] != 0, True))
+        checkpoint_index = int(order.spread(header.rank, np.arange(len(header.checkpoints)) == column, False).argmax())
+        where = order.locate(checkpoint_index, order.spread(header.rank, step.fingerprints.hashes[row] != 0, True))
         finding = Finding(
             "frozen",
-            sort.severity,
-            f"{where['checkpoint']} is {sort.what}",
+            diagnosis.severity,
+            f"{where['checkpoint']} is {diagnosis.what}",
             f"From position {streak.pos} on, {req} has the same bits at {where['checkpoint']} as in the step before, "
             f"although its tokens differ ({listed(sorted(streak.tokens))}).",
             step=streak.step,
@@ -167,7 +177,7 @@ class Frozen(Check[Step]):
             req=req,
             pos=streak.pos,
             evidence={"tokens": sorted(streak.tokens), "seen_at_step": step.step},
-            next=sort.advice or deeper(header),
+            next=diagnosis.advice or deeper(header),
             **where,
         )
-        self.report(finding, place - 0.05)  # before the split from a twin that it explains
+        self.report(finding, checkpoint_index)

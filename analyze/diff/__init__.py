@@ -1,5 +1,5 @@
 """Compares two recordings row by row.
 
-`recording` loads a run, `align` pairs rows, `measure` sizes their differences, `floor` says what rounding explains,
-`departures` finds what it does not, and `result` puts that into findings.
+`recording` loads a run, `align` pairs rows, `measure` sizes their differences, `tap.noise` says which of them rounding
+explains, and `judge` turns the rest into findings.
 """

@@ -1,4 +1,4 @@
-"""Pairs the rows of two recordings by prefix key. Rows past the point where tokens part have no partner."""
+"""Pairs the rows of two recordings by prefix key. Once the outputs differ, later rows have no partner."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from ...tap.mixing import GAMMA, Hashes
-from ...tap.record import Checkpoint, Flags, Ints
-from .cells import Cells
-from .recording import Recording, Rows
+from tapreport.analyze.reader.unshard import MergedFingerprints
+from tapreport.tap.format import roles
+from tapreport.tap.format.hashing import GAMMA
+from tapreport.tap.format.records import Checkpoint
+from tapreport.tap.format.types import Flags, Hashes, Ints
 
-# These are fp8 over a power of two, which rounding can halve or double.
-RESCALED = (".idx.q", ".idx.weights", ".idx.kv")
+from .recording import Recording, Rows
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,19 @@ class Alignment:
     @cached_property
     def checkpoints(self) -> list[Checkpoint]:
         """Those that both runs have and can compare, in the bad run's order."""
-        shared = [each for each in self.bad.layout.checkpoints if each.name in self.good.layout.places]
+        shared = [each for each in self.bad.shard_map.checkpoints if each.name in self.good.shard_map.indices]
         drafts = self.good.header.speculative or self.bad.header.speculative  # a convolution's state holds them
-        return [each for each in shared if not each.name.endswith(RESCALED + (".conv",) * drafts)]
+        return [each for each in shared if not each.rescaled and not (drafts and each.role == roles.CONV)]
 
     @cached_property
     def rows(self) -> Rows:
         """The bad run's."""
         return np.asarray(self.bad.rows[self.bad_rows])
 
-    def cells(self, pairs: slice | Ints, places: slice = slice(None)) -> tuple[Cells, Cells]:
+    def cells(self, pairs: slice | Ints, indices: slice = slice(None)) -> tuple[MergedFingerprints, MergedFingerprints]:
         """The good run's and the bad run's, [pairs, checkpoints]."""
         good, bad = (
-            side.cells[rows[pairs, None], [side.layout.places[each.name] for each in self.checkpoints[places]]]
+            side.cells[rows[pairs, None], [side.shard_map.indices[each.name] for each in self.checkpoints[indices]]]
             for side, rows in ((self.good, self.good_rows), (self.bad, self.bad_rows))
         )
         return good, bad

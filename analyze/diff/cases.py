@@ -4,47 +4,53 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...tap.prints import SUMS, Floats
-from ...tap.record import Ints
-from ..explain import Case, Others, Pattern, Side, borrowed, explain
-from .cells import Cells
-from .comparison import Comparison
-from .departures import Departure
-from .floor import STORAGE_ERROR
+from tapreport.analyze.reader.unshard import MergedFingerprints
+from tapreport.tap.format.fingerprints import SUMS
+from tapreport.tap.format.types import Floats, Ints
+from tapreport.tap.noise.divergence import Divergence
+from tapreport.tap.noise.floor import STORAGE_ERROR
+
+from .comparison import RunComparison
+from .patterns import Case, Others, Pattern, Side, borrowed, explain
 
 _MOST_ROWS = 16
 _MOST_OTHERS = 1 << 16  # from each run, the nearest in time
 
 
-def pattern_of(comparison: Comparison, departure: Departure) -> tuple[Pattern | None, bool]:
+def pattern_of(comparison: RunComparison, divergence: Divergence) -> tuple[Pattern | None, bool]:
     """The pattern, and whether dumps were there to look for it."""
-    if comparison.pairs.checkpoints[departure.place].discrete:
+    if comparison.pairs.checkpoints[divergence.checkpoint_index].discrete:
         return None, True
-    sketched = _from_sketches(comparison, departure.place, departure.pairs[:_MOST_ROWS])
-    dumped = departure.pairs[comparison.distances.exact[departure.pairs, departure.place]][:_MOST_ROWS]
+    sketched = _from_sketches(comparison, divergence.checkpoint_index, divergence.pairs[:_MOST_ROWS])
+    dumped = divergence.pairs[comparison.distances.exact[divergence.pairs, divergence.checkpoint_index]][:_MOST_ROWS]
     if not len(dumped) or sketched.bad.nonfinite[0] or sketched.good.nonfinite[0]:
         return explain(sketched), False
-    pattern = explain(_from_dumps(comparison, departure.place, dumped))
+    pattern = explain(_from_dumps(comparison, divergence.checkpoint_index, dumped))
     # The sketches reach every row of both runs, and the dumps only some.
     return (borrowed(sketched) or pattern if pattern is None or pattern.name == "rotated" else pattern), True
 
 
-def _from_sketches(comparison: Comparison, place: int, chosen: Ints) -> Case:
+def _from_sketches(comparison: RunComparison, checkpoint_index: int, chosen: Ints) -> Case:
     pairs = comparison.pairs
-    checkpoint = pairs.checkpoints[place]
-    good, bad = (_side(cells[:, 0]) for cells in pairs.cells(chosen, slice(place, place + 1)))
-    if checkpoint.shards > 1 and pairs.good.layout.checkpoints[pairs.good.layout.places[checkpoint.name]].shards > 1:
+    checkpoint = pairs.checkpoints[checkpoint_index]
+    good, bad = (_side(cells[:, 0]) for cells in pairs.cells(chosen, slice(checkpoint_index, checkpoint_index + 1)))
+    if (
+        checkpoint.shards > 1
+        and pairs.good.shard_map.checkpoints[pairs.good.shard_map.indices[checkpoint.name]].shards > 1
+    ):
         good, bad = (
-            replace(side, shards=_sketches(np.stack([recording.pieces(row, checkpoint.name) for row in rows[chosen]])))
+            replace(side, shards=_sketches(np.stack([recording.shards(row, checkpoint.name) for row in rows[chosen]])))
             for side, recording, rows in ((good, pairs.good, pairs.good_rows), (bad, pairs.bad, pairs.bad_rows))
         )
-    noise = comparison.evidence.floor.noise[chosen, place] + np.float64(STORAGE_ERROR)
-    return Case(checkpoint, good, bad, noise, False, pairs.bad.header.sizes.tp, _others(comparison, place, chosen[0]))
+    noise = comparison.detector.floor.noise[chosen, checkpoint_index] + np.float64(STORAGE_ERROR)
+    return Case(
+        checkpoint, good, bad, noise, False, pairs.bad.header.sizes.tp, _others(comparison, checkpoint_index, chosen[0])
+    )
 
 
-def _from_dumps(comparison: Comparison, place: int, chosen: Ints) -> Case:
+def _from_dumps(comparison: RunComparison, checkpoint_index: int, chosen: Ints) -> Case:
     pairs = comparison.pairs
-    checkpoint = pairs.checkpoints[place]
+    checkpoint = pairs.checkpoints[checkpoint_index]
     good, bad = (
         Side.of(
             np.concatenate([vectors.get(row, checkpoint.name) for row in rows[chosen, None]]),
@@ -53,13 +59,13 @@ def _from_dumps(comparison: Comparison, place: int, chosen: Ints) -> Case:
         )
         for vectors, rows in zip(comparison.vectors, (pairs.good_rows, pairs.bad_rows), strict=True)
     )
-    noise = comparison.evidence.floor.noise[chosen, place].astype(np.float64)
+    noise = comparison.detector.floor.noise[chosen, checkpoint_index].astype(np.float64)
     return Case(checkpoint, good, bad, noise, True, pairs.bad.header.sizes.tp)
 
 
-def _others(comparison: Comparison, place: int, pair: int) -> Others:
+def _others(comparison: RunComparison, checkpoint_index: int, pair: int) -> Others:
     """The good run's rows, and those of the bad run that it lacks, such as a neighbour's in the batch."""
-    pairs, name = comparison.pairs, comparison.pairs.checkpoints[place].name
+    pairs, name = comparison.pairs, comparison.pairs.checkpoints[checkpoint_index].name
     good, bad = pairs.good, pairs.bad
     unpaired = np.flatnonzero(
         ~np.isin(bad.rows["key"], good.rows["key"]) & (bad.rows["req"] != pairs.rows["req"][pair])
@@ -75,7 +81,7 @@ def _others(comparison: Comparison, place: int, pair: int) -> Others:
         same = same[np.argsort(bad.rows["req"][same] != pairs.rows["req"][pair], kind="stable")]
         return bad.req_of(same[0]) if len(same) else good.req_of(own[at]), int(good.rows["pos"][own[at]])
 
-    cells = [side.cells[rows, side.layout.places[name]] for side, rows in ((good, own), (bad, foreign))]
+    cells = [side.cells[rows, side.shard_map.indices[name]] for side, rows in ((good, own), (bad, foreign))]
     return Others(_sketches(np.concatenate(cells)), where)
 
 
@@ -83,10 +89,10 @@ def _nearest(rows: Ints, row: int) -> Ints:
     return rows[np.argsort(np.abs(rows - row), kind="stable")[:_MOST_OTHERS]]
 
 
-def _sketches(cells: Cells) -> Floats:
+def _sketches(cells: MergedFingerprints) -> Floats:
     return np.asarray(cells["sums"].astype(np.float64) / np.sqrt(SUMS))
 
 
-def _side(cells: Cells) -> Side:
+def _side(cells: MergedFingerprints) -> Side:
     norms, peaks = cells["norm"].astype(np.float64), cells["peak"].astype(np.float64)
     return Side(_sketches(cells), norms, peaks, cells["nonfinite"].astype(np.int64))

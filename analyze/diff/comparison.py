@@ -5,65 +5,69 @@ from functools import cached_property
 
 import numpy as np
 
-from ...tap.record import Flags
+from tapreport.tap.format.types import Flags, Matrix
+from tapreport.tap.noise.distance import Distances
+from tapreport.tap.noise.divergence import Divergence, DivergenceDetector
+from tapreport.tap.noise.floor import Floor, Precision
+
 from .align import Alignment
-from .departures import Departure, Evidence
-from .floor import Floor, Precision
 from .layouts import feeds, other_layouts
-from .measure import Distances, Matrix
+from .measure import estimate_distances
 from .vectors import Vectors, sharpen
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     pairs: Alignment
     precision: Precision
     distances: Distances
-    evidence: Evidence
+    detector: DivergenceDetector
     other_layouts: list[str]
     vectors: tuple[Vectors, Vectors]  # the good run's and the bad run's
 
     @classmethod
-    def of(cls, pairs: Alignment, gap: Matrix | None = None) -> "Comparison":
+    def of(cls, pairs: Alignment, gap: Matrix | None = None) -> "RunComparison":
         """`gap` is a reference's, for the floor."""
         headers, rows, checkpoints = (pairs.good.header, pairs.bad.header), pairs.rows, pairs.checkpoints
-        precision, distances = Precision.of(*headers), Distances.of(pairs)
+        precision, distances = Precision.of(*headers), estimate_distances(pairs)
         vectors = Vectors(pairs.good), Vectors(pairs.bad)
         sharpen(distances, pairs, *vectors)
         routed = precision.after_a_router(checkpoints)
 
-        def judged(kept: Distances, layouts: list[str]) -> Comparison:
+        def judged(kept: Distances, layouts: list[str]) -> RunComparison:
             floor = Floor.of(kept, checkpoints, rows["pos"], precision, gap)
-            evidence = Evidence(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
-            return cls(pairs, precision, kept, evidence, layouts, vectors)
+            detector = DivergenceDetector(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
+            return cls(pairs, precision, kept, detector, layouts, vectors)
 
         whole = judged(distances, [])
-        layouts = {} if precision.same_code else other_layouts(whole.evidence.floor, checkpoints)
-        if not (excused := sorted(place for places in layouts.values() for place in places)):
+        layouts = {} if precision.same_code else other_layouts(whole.detector.floor, checkpoints)
+        if not (excused := sorted(checkpoint_index for indices in layouts.values() for checkpoint_index in indices)):
             return whole
         rest = judged(distances.without(excused), list(layouts))
-        spoils = any(feeds(checkpoints, excused[0], departure.place) for departure in rest.departures)
+        spoils = any(feeds(checkpoints, excused[0], divergence.checkpoint_index) for divergence in rest.divergences)
         return whole if spoils else rest
 
     @cached_property
-    def departures(self) -> list[Departure]:
-        return self.evidence.departures()
+    def divergences(self) -> list[Divergence]:
+        return self.detector.divergences()
 
     @cached_property
     def compared(self) -> Flags:
-        return ~np.isnan(self.distances.apart)
+        return ~np.isnan(self.distances.distance)
 
     @cached_property
-    def spoilt(self) -> Flags:
+    def downstream(self) -> Flags:
         """The pairs that a departure accounts for."""
         none = np.zeros(len(self.pairs.rows), bool)
-        return np.asarray(np.any([none, *map(self.evidence.follows, self.departures)], 0))
+        return np.asarray(np.any([none, *map(self.detector.follows, self.divergences)], 0))
 
     def bounds(self, multiple: float) -> Matrix:
         """That multiple of the floor, which is kept from rising with a fault. Ids have no bound."""
-        noise = self.evidence.floor.noise.copy()
-        for departure in self.departures:
-            rows, place = self.evidence.follows(departure), departure.place
-            noise[rows, place:] = np.minimum(noise[rows, place:], noise[rows, place, None])
+        noise = self.detector.floor.noise.copy()
+        for divergence in self.divergences:
+            rows, checkpoint_index = self.detector.follows(divergence), divergence.checkpoint_index
+            noise[rows, checkpoint_index:] = np.minimum(
+                noise[rows, checkpoint_index:], noise[rows, checkpoint_index, None]
+            )
         noise[:, [checkpoint.discrete for checkpoint in self.pairs.checkpoints]] = np.inf
         return noise * np.float32(multiple)

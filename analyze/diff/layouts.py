@@ -7,11 +7,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tap.record import Checkpoint
-from .floor import Floor
+from tapreport.tap.format import roles
+from tapreport.tap.format.records import Checkpoint
+from tapreport.tap.noise.floor import Floor
 
 # What every implementation has to agree on, unlike the tensors inside a block.
-_EDGES = {"embed", "attn.in", "attn.heads", "attn.out", "mlp.in", "mlp.out", "resid", "final", "logits"}
+_EDGES = (roles.EMBED, roles.BLOCK_IN, roles.HEADS, roles.BLOCK_OUT, roles.RESIDUAL, roles.FINAL, roles.LOGITS)
 _FAR_OFF = 0.1
 _LOUD = 3  # times the floor, for the median row
 _QUIET = 2
@@ -19,31 +20,41 @@ _GROWTH = 8  # what rounding can add on the way to a witness
 
 
 def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list[int]]:
-    """The places of such checkpoints, by their name within a layer."""
+    """The indices of such checkpoints, by their name within a layer."""
     error, growth = np.zeros(len(checkpoints)), np.zeros(len(checkpoints))
-    places = defaultdict(list)
-    for place, checkpoint in enumerate(checkpoints):
-        if len(rows := np.flatnonzero(~np.isnan(floor.error[:, place]))):
-            error[place], growth[place] = (np.median(each[rows, place]) for each in (floor.error, floor.growth))
-            places[checkpoint.name if checkpoint.layer is None else checkpoint.name.partition(".")[2]].append(place)
+    indices = defaultdict(list)
+    for checkpoint_index, checkpoint in enumerate(checkpoints):
+        if len(rows := np.flatnonzero(~np.isnan(floor.error[:, checkpoint_index]))):
+            error[checkpoint_index], growth[checkpoint_index] = (
+                np.median(each[rows, checkpoint_index]) for each in (floor.error, floor.growth)
+            )
+            indices[checkpoint.name if checkpoint.layer is None else checkpoint.name.partition(".")[2]].append(
+                checkpoint_index
+            )
     far_off = {
-        part: own for part, own in places.items() if np.isfinite(error[own]).all() and error[own].min() > _FAR_OFF
+        part: own for part, own in indices.items() if np.isfinite(error[own]).all() and error[own].min() > _FAR_OFF
     }
     # The floor after a far-off checkpoint has risen with it, so its witnesses are held to the floor before it.
     found: dict[str, list[int]] = {}
-    for part, own in sorted(far_off.items(), key=lambda item: item[0] not in _EDGES):
+    role_of = {part: checkpoints[own[0]].role for part, own in indices.items()}
+    edge_parts = {part for part, role in role_of.items() if role in _EDGES}
+    for part, own in sorted(far_off.items(), key=lambda item: item[0] not in edge_parts):
         noise = float(np.median(floor.noise[:, own[0]]))
-        edges = sorted(at for name in _EDGES - {part, *found} for at in places.get(name, ()) if at > own[0])
+        edges = sorted(at for name in edge_parts - {part, *found} for at in indices.get(name, ()) if at > own[0])
         witnesses = [at for at in edges if at < own[1]] or edges[:1] if len(own) > 1 else edges
         quiet = bool(witnesses) and error[witnesses].max() < min(_FAR_OFF, _GROWTH * noise)
         # Nothing in a prefill need read the cache, so there only the same values in another order pass.
-        if quiet and error[own[0]] > _LOUD * noise and (part != "kv" or np.abs(growth[own]).max() < _QUIET * noise):
+        if (
+            quiet
+            and error[own[0]] > _LOUD * noise
+            and (role_of[part] != roles.KV or np.abs(growth[own]).max() < _QUIET * noise)
+        ):
             found[part] = own
     return found
 
 
-def feeds(checkpoints: list[Checkpoint], inner: int, place: int) -> bool:
-    """Whether `place` is the output of the block that holds `inner`. If that is wrong, `inner` is no mere layout."""
+def feeds(checkpoints: list[Checkpoint], inner: int, checkpoint_index: int) -> bool:
+    """Whether that checkpoint is the output of the block that holds `inner`."""
     later = range(inner + 1, len(checkpoints))
-    end = next((at for at in later if checkpoints[at].name.endswith(("attn.out", "mlp.out"))), inner)
-    return inner < place <= end
+    end = next((at for at in later if checkpoints[at].role == roles.BLOCK_OUT), inner)
+    return inner < checkpoint_index <= end

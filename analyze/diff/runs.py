@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
-from ..checks.weights import diff_weights
-from ..checks.weights.wording import about
-from ..errors import InputError
-from ..findings import Coverage
-from ..phrases import count
-from ..tokenizer import find_decoder
-from .align import Alignment
-from .comparison import Comparison
-from .recording import Recording, Source
-from .result import Diff
+from tapreport.analyze.reader.tokenizer import find_decoder
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.finding import Coverage
+from tapreport.analyze.result.phrases import count
+from tapreport.analyze.result.weight_findings import weights_finding
 
-_UNPAIRED = "the good run has no row with their prefix: tokens part, or VLLM_TAP_ROWS or a cache hit left it out"
+from .align import Alignment
+from .comparison import RunComparison
+from .judge import Diff
+from .recording import Recording, Source
+from .weights import diff_weights
+
+_UNPAIRED = "the good run has no row with their prefix: the outputs differ, or VLLM_TAP_ROWS or a cache hit left it out"
 
 
 def diff_runs(good_source: Source, bad_source: Source, tokenizer: str | None = None) -> Diff:
@@ -21,7 +22,7 @@ def diff_runs(good_source: Source, bad_source: Source, tokenizer: str | None = N
     if good.run.id == bad.run.id and good.other_runs and good_source.path.resolve() == bad_source.path.resolve():
         runs = ", ".join(run.id for run in [*good.other_runs, good.run])
         raise InputError(f"both sides are run {bad.run.id}: choose another with --good-run or --run. The runs: {runs}")
-    comparison, decode = Comparison.of(Alignment.of(good, bad)), find_decoder(bad.header, tokenizer)
+    comparison, decode = RunComparison.of(Alignment.of(good, bad)), find_decoder(bad.header, tokenizer)
     return _with_weights(Diff.of(comparison, "run_mismatch", decode, _UNPAIRED))
 
 
@@ -39,7 +40,9 @@ def _with_weights(result: Diff) -> Diff:
         why = f"{count(len(weights.not_compared), 'weight')} that the runs name, pad or pack differently"
         checks.append(Coverage("weights", False, reason=why))
     if weights.differ:
-        note = about(weights.differ, "weights_differ", "note", "the live weights differ", "They differ in {}.")
+        note = weights_finding(
+            weights.differ, "weights_differ", "note", "the live weights differ", "They differ in {}."
+        )
         if findings and findings[0].severity == "fault":
             said = note.message.replace("They", "The live weights", 1)
             findings[0] = replace(findings[0], message=f"{findings[0].message} {said}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...tap.record import Header
+from tapreport.tap.format.records import Header
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ def differing_settings(good: Header, bad: Header) -> list[Setting]:
     return [Setting(name, a[name], b[name]) for name in a if name in b and a[name] != b[name]]
 
 
-def quantisation(header: Header) -> str | None:
+def quantization(header: Header) -> str | None:
     """Two runs can be held to each other's rounding only if this is the same."""
     if not header.quantized:
         return None
@@ -32,4 +32,9 @@ def _settings(header: Header) -> dict[str, Any]:
     plain = {name: getattr(header, name) for name in ("model", "tokenizer", "dtype", "device", "level")}
     if header.tokenizer in (None, header.model):
         del plain["tokenizer"]
-    return plain | vars(header.sizes) | header.versions | header.engine
+    return (
+        plain
+        | vars(header.sizes)
+        | header.versions
+        | {name: value for name, value in header.engine.items() if name != "name"}
+    )

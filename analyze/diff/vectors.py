@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...tap.prints import Floats
-from ...tap.record import Flags, Ints
-from ..errors import InputError
+from tapreport.analyze.result.errors import InputError
+from tapreport.tap.format.types import Flags, Floats, Ints
+from tapreport.tap.noise.distance import Distances, relative
+
 from .align import Alignment
-from .measure import Distances, relative
 from .recording import Recording
 
 if TYPE_CHECKING:
-    from ..compare.dump import Dump
+    from tapreport.analyze.reader.dump import Dump
 
 _OPEN_STEPS = 4
 
@@ -23,7 +23,7 @@ _OPEN_STEPS = 4
 class Vectors:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._open = lru_cache(_OPEN_STEPS * len(recording.run.pieces))(self._load)
+        self._open = lru_cache(_OPEN_STEPS * len(recording.run.segments))(self._load)
         self.unreadable: dict[Path, str] = {}
 
     def dumped(self, rows: Ints) -> Flags:
@@ -32,25 +32,25 @@ class Vectors:
 
     def get(self, rows: Ints, name: str) -> Floats | None:
         """[rows, unsharded width], for rows of one step and view. None unless the dumps hold all of it."""
-        recording, pieces = self._recording, []
+        recording, shards = self._recording, []
         step, keys = int(recording.rows["step"][rows[0]]), recording.rows["key"][rows].tolist()
         wanted = [(recording.req_of(row), f"{key:016x}") for row, key in zip(rows, keys, strict=True)]
-        if (recording.cells["parts"][rows, recording.layout.places[name]] > 1).any():
+        if (recording.cells["parts"][rows, recording.shard_map.indices[name]] > 1).any():
             return None
-        for rank, _ in recording.holders(rows[0], name):
+        for rank, _ in recording.shard_owners(rows[0], name):
             dump, index = self._open(recording.dumps.get((step, rank)))
             if dump is None or not all(each in index for each in wanted):
                 return None
-            if (piece := dump.matrix(name, [index[each] for each in wanted])) is None:
+            if (shard := dump.matrix(name, [index[each] for each in wanted])) is None:
                 return None
-            pieces.append(piece)
-        sharded = recording.layout.checkpoints[recording.layout.places[name]].shards > 1
-        return np.concatenate(pieces if sharded else pieces[:1], 1) if pieces else None
+            shards.append(shard)
+        sharded = recording.shard_map.checkpoints[recording.shard_map.indices[name]].shards > 1
+        return np.concatenate(shards if sharded else shards[:1], 1) if shards else None
 
     def _load(self, path: Path | None) -> tuple["Dump | None", dict[tuple[str, object], int]]:
         if path is None or path in self.unreadable:
             return None, {}
-        from ..compare.dump import load_dump
+        from tapreport.analyze.reader.dump import load_dump
 
         try:
             dump = load_dump(path)
@@ -63,21 +63,21 @@ class Vectors:
 def sharpen(distances: Distances, pairs: Alignment, good: Vectors, bad: Vectors) -> None:
     """Replaces estimates with exact figures, wherever both runs dumped a row."""
     groups = defaultdict(list)
-    differs = (distances.apart > 0).any(1)
+    differs = (distances.distance > 0).any(1)
     for pair in np.flatnonzero(good.dumped(pairs.good_rows) & bad.dumped(pairs.bad_rows) & differs).tolist():
         own, other = pairs.rows[pair], pairs.good.rows[pairs.good_rows[pair]]
         # Rows with and without logits go apart, as a dump gives a checkpoint for all of a group or for none.
-        compared = np.isnan(distances.apart[pair]).tobytes()
+        compared = np.isnan(distances.distance[pair]).tobytes()
         groups[own["step"], own["rank"], own["req"], other["step"], other["rank"], other["req"], compared].append(pair)
     for _, members in sorted(groups.items()):
         group = np.array(members)
-        for place, checkpoint in enumerate(pairs.checkpoints):
-            estimates = distances.apart[group, place]
+        for checkpoint_index, checkpoint in enumerate(pairs.checkpoints):
+            estimates = distances.distance[group, checkpoint_index]
             if checkpoint.discrete or not (estimates > 0).any() or not np.isfinite(estimates).all():
                 continue
             a, b = good.get(pairs.good_rows[group], checkpoint.name), bad.get(pairs.bad_rows[group], checkpoint.name)
             if a is not None and b is not None and a.shape == b.shape:
                 a, b = (np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (a, b))
                 figures = relative(*(np.linalg.norm(each, axis=1) for each in (b - a, a, b)))
-                distances.apart[group, place], distances.growth[group, place] = figures
-                distances.exact[group, place] = True
+                distances.distance[group, checkpoint_index], distances.growth[group, checkpoint_index] = figures
+                distances.exact[group, checkpoint_index] = True

@@ -1,14 +1,23 @@
 """Taps of the glm53 recorder. They hold hashes only, and that recorder has judged twins and caches itself."""
 
-from ..checks.base import Check
-from .events import Events
-from .heat import Heat
-from .pairs import Pairs
-from .ranks import Ranks
-from .record import Glm53Step, decode
-from .skim import skim_line
-from .tokens import Tokens
+from tapreport.analyze.reader.foreign import Fields
 
-CHECKS: list[type[Check[Glm53Step]]] = [Pairs, Events, Ranks, Tokens, Heat]
+from . import record, runs, skim
+from .events import Glm53EventCheck
+from .heat import Glm53HeatMap
+from .ranks import Glm53RankCheck
+from .timelines import Glm53Timelines
+from .twins import Glm53TwinCheck
 
-__all__ = ["CHECKS", "decode", "skim_line"]
+
+class Glm53Format:
+    name = "glm53"
+    checks = (Glm53TwinCheck, Glm53EventCheck, Glm53RankCheck, Glm53Timelines, Glm53HeatMap)
+    rank_of = staticmethod(runs.rank_of)
+    describe_first_step = staticmethod(runs.describe_first_step)
+    group_runs = staticmethod(runs.group_runs)
+    skim = staticmethod(skim.skim_line)
+    decode = staticmethod(record.decode_glm53_step)
+
+    def matches(self, fields: Fields) -> bool:
+        return "format" not in fields if fields.get("header") else "step" in fields and "rows" in fields

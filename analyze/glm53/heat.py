@@ -5,28 +5,31 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...tap.record import Flags
-from ..charts import HeatMap
-from ..checks.base import Check, Context
-from ..findings import Coverage
-from ..stream import Moment
-from .record import Fields, Glm53Step, is_replicated, layer_of, stem
+from tapreport.analyze.checks.base import Check, Context
+from tapreport.analyze.reader.foreign import Fields
+from tapreport.analyze.reader.stream import StepGroup
+from tapreport.analyze.result.charts import HeatMap
+from tapreport.analyze.result.finding import Coverage
+from tapreport.tap.format.roles import layer_in_name
+from tapreport.tap.format.types import Flags
+
+from .record import Glm53Step, is_replicated, stem
 
 
-class Heat(Check[Glm53Step]):
+class Glm53HeatMap(Check[Glm53Step]):
     def __init__(self, context: Context[Glm53Step]) -> None:
         super().__init__(context)
         self._places = lru_cache(64)(self._find_places)
 
-    def see(self, moment: Moment[Glm53Step]) -> None:
+    def on_step(self, group: StepGroup[Glm53Step]) -> None:
         if (heat := self.context.heat) is None:
             return
         req = self.context.req
-        for step in moment.records.values():
+        for step in group.records.values():
             for pair in step.pairs:
                 if (req in pair["a"] or req in pair["b"]) and pair.get("ncp", 1):
                     self._draw(heat, [pair.get("pos")], step.cps, _twins_differ_at(step, pair))
-        lead, *others = moment.records.values()
+        lead, *others = group.records.values()
         if others := [other for other in others if len(other.rows) == len(lead.rows)]:
             self._draw_ranks(heat, lead, others)
 
@@ -50,17 +53,17 @@ class Heat(Check[Glm53Step]):
         seen, split = (self._places(heat, tuple(names)) for names in (compared, differing))
         flags: Flags = np.zeros(len(heat.checkpoints), bool)
         flags[seen] = True
-        apart = np.where(flags, 0, np.nan)
-        apart[split] = 1
+        distance = np.where(flags, 0, np.nan)
+        distance[split] = 1
         for pos in {pos for pos in positions if pos is not None}:
             if differing:
-                heat.add(pos, apart, 0)
+                heat.add(pos, distance, 0)
             else:
                 heat.add_identical(pos, flags)
 
     @staticmethod
     def _find_places(heat: HeatMap, names: tuple[str, ...]) -> list[int]:
-        return [heat.place(name, layer_of(name)) for name in names]
+        return [heat.index_of(name, layer_in_name(name)) for name in names]
 
 
 def _by_row(step: Glm53Step, names: Iterable[str]) -> list[str]:

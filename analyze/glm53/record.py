@@ -3,25 +3,58 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
-from ..lines import refuse_deep
-from ..pieces import Piece
+import msgspec
+
+from tapreport.analyze.reader.foreign import Fields
+from tapreport.analyze.reader.lines import refuse_deep
+from tapreport.tap.format.codec import decode
 
 EVENTS = ("host_dev_mismatch", "plan_mismatch", "state_changed", "kv_changed", "err")
-Fields = dict[str, Any]
 
 _BY_HEAD = ("kda.", "mla.q", "mla.out", "mla.kvidx", "mla.attn_out")
-_LARGEST = 1 << 62
-_PAIR_KEYS = ("a", "b", "pos", "first_diff", "ndiff", "ncp", "diffs", "first_diff_nbytes_ne")
-_IDS = ("req", "a", "b")
-# The types of the entries that the checks rely on. Any but a request's id may be null or absent.
-_TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys((*_IDS, "first_diff", "cp"), (str,)),
-    **dict.fromkeys(("pos", "nc_host", "nc_dev", "ndiff", "ncp", "first_diff_nbytes_ne", "sampled", "argmax"), (int,)),
-    "gap": (int, float),
-    "diffs": (list,),
-}
+_Number = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
+
+
+class _Row(msgspec.Struct):
+    req: str
+    pos: _Number | None = None
+    nc_host: _Number | None = None
+    nc_dev: _Number | None = None
+
+
+class _Pair(msgspec.Struct):
+    a: str
+    b: str
+    pos: _Number | None = None
+    first_diff: str | None = None
+    ndiff: _Number | None = None
+    ncp: _Number | None = None
+    diffs: list[str] | None = None
+    first_diff_nbytes_ne: _Number | None = None
+
+
+class _Sample(msgspec.Struct):
+    req: str
+    gap: _Number | float | None = None
+    sampled: _Number | None = None
+    argmax: _Number | None = None
+
+
+class _Event(msgspec.Struct):
+    cp: str | None = None
+    pos: _Number | None = None
+
+
+class _Line(msgspec.Struct):
+    step: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+    t: float = 0.0
+    n_tokens: int = 0
+    n_reqs: int = 0
+    rows: tuple[_Row, ...] = ()
+    pairs: tuple[_Pair, ...] = ()
+    sample: tuple[_Sample, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,69 +78,48 @@ class Glm53Step:
     def row_of(self, req: str | None) -> Fields:
         return next((row for row in reversed(self.rows) if row["req"] == req), {})
 
-    def place_of(self, checkpoint: str | None) -> int:
+    def index_of(self, checkpoint: str | None) -> int:
         return list(self.cps).index(checkpoint) if checkpoint in self.cps else len(self.cps)
 
 
-def decode(fields: Fields, piece: Piece) -> Glm53Step:
-    def get(name: str, kind: type) -> Any:
-        value = fields.get(name) or kind()
-        if type(value) is not kind and not (kind is float and type(value) is int):
-            raise ValueError(f"`{name}` has the wrong type")
-        return value
-
+def decode_glm53_step(fields: Fields) -> Glm53Step:
+    """The checks read the objects as they came, since findings quote them. The structs only check their types."""
     if "rows" not in fields and "err" not in fields:
         raise KeyError("rows")
-    if type(step := fields["step"]) is not int or not 0 <= step <= _LARGEST:
-        raise ValueError("`step` is not a step number")
-    pairs = _objects("pairs", get("pairs", list), *_PAIR_KEYS)
-    if any(set(map(type, pair.get("diffs") or ())) - {str} for pair in pairs):
-        raise ValueError("`diffs` is not a list of names")
+    fields = {name: value for name, value in fields.items() if value or name == "step"}
+    line = decode(_Line, fields)
     return Glm53Step(
-        step=step,
-        time=get("t", float),
-        rows=_objects("rows", get("rows", list), "req", "pos", "nc_host", "nc_dev"),
-        has_extra_tokens=get("n_tokens", int) > get("n_reqs", int),
-        fed={req: _token(value) for req, value in get("fed", dict).items()},
-        nc_after=get("nc_after", dict),
-        sampled0=get("sampled0", dict),
-        cps=get("cps", dict),
-        ints=get("ints", dict),
-        pairs=pairs,
-        sample=_objects("sample", get("sample", list), "req", "gap", "sampled", "argmax"),
-        events={name: _events(name, fields[name]) for name in EVENTS if fields.get(name)},
+        step=line.step,
+        time=line.t,
+        rows=fields.get("rows", []),
+        has_extra_tokens=line.n_tokens > line.n_reqs,
+        fed={req: _token(value) for req, value in _table(fields, "fed").items()},
+        nc_after=_table(fields, "nc_after"),
+        sampled0=_table(fields, "sampled0"),
+        cps=_table(fields, "cps"),
+        ints=_table(fields, "ints"),
+        pairs=fields.get("pairs", []),
+        sample=fields.get("sample", []),
+        events={name: _events(fields[name]) for name in EVENTS if name in fields},
     )
 
 
-def _objects(name: str, items: list[Any], *keys: str) -> list[Fields]:
-    for key in keys:
-        allowed, required = _TYPES[key], key in _IDS
-        for item in items:
-            if type(item) is not dict:
-                raise ValueError(f"`{name}` is not a list of objects")
-            if type(value := item.get(key)) not in allowed:
-                if required or value is not None:
-                    raise ValueError(f"`{key}` in `{name}` is missing or has the wrong type")
-            elif type(value) is int and not -_LARGEST <= value <= _LARGEST:
-                raise ValueError(f"`{key}` in `{name}` is too large")
-    return items
+def _table(fields: Fields, name: str) -> Fields:
+    """Not copied: ranks that agree share one object, which is how they are compared quickly."""
+    if not isinstance(table := fields.get(name, {}), dict):
+        raise ValueError(f"`{name}` is not an object")
+    return table
 
 
-def _events(name: str, value: Any) -> list[Any]:
+def _events(value: Any) -> list[Any]:
     refuse_deep(value)
     events = value if isinstance(value, list) else [value]
-    _objects(name, [event for event in events if isinstance(event, dict)], "cp", "pos")
+    decode(list[_Event], [event for event in events if isinstance(event, dict)])
     return events
 
 
 def _token(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
-@lru_cache(1 << 14)
-def layer_of(checkpoint: str | None) -> int | None:
-    match = re.search(r"(?:^L|layers\.)(\d{1,9})\b", checkpoint or "")
-    return int(match[1]) if match else None
 
 
 @lru_cache(1 << 14)

@@ -7,8 +7,10 @@ from typing import Any
 
 import orjson
 
-from ..lines import parse_line
-from .record import Fields, is_replicated
+from tapreport.analyze.reader.foreign import Fields
+from tapreport.analyze.reader.lines import parse_line
+
+from .record import is_replicated
 
 _TABLE = b'"cps": {'
 
@@ -36,7 +38,12 @@ def skim_line(line: bytes) -> Fields | None:
 def _layout(names: bytes) -> tuple[Fields, Callable[[list[bytes]], Any]]:
     """An empty table, and what picks out the parts that are replicated."""
     listed = orjson.loads(b'["' + names + b'"]')
-    kept = (place for i, name in enumerate(listed) if is_replicated(name) for place in (2 * i + 1, 2 * i + 2))
+    kept = (
+        checkpoint_index
+        for i, name in enumerate(listed)
+        if is_replicated(name)
+        for checkpoint_index in (2 * i + 1, 2 * i + 2)
+    )
     return dict.fromkeys(listed), itemgetter(*kept)
 
 

@@ -11,8 +11,8 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-from ..errors import InputError
-from ..phrases import shortened
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.phrases import shortened
 
 _KEY = "OPENAI_API_KEY"
 _ENDPOINT = re.compile(r"(/v1(/models|/completions|/chat/completions)?)?/*$")

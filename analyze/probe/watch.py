@@ -1,16 +1,17 @@
 """Finds a probe's requests in the tap that the server is writing."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...tap.record import Header
-from ...tap.steps import StepRange
-from ..checks import decode
-from ..diff.recording import Recording, Source
-from ..errors import InputError
-from ..runs import Run, open_tap
-from ..stream import RankStream
+from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.reader.foreign import ForeignFormat
+from tapreport.analyze.reader.runs import Run, open_tap
+from tapreport.analyze.reader.stream import RankStream
+from tapreport.analyze.result.errors import InputError
+from tapreport.tap.format.records import Step
+from tapreport.tap.format.step_range import StepRange
 
 WAIT_SECONDS = 15.0  # a record is on disk within one, and a network's file system takes longer to show it
 _POLL_SECONDS = 0.25
@@ -21,15 +22,17 @@ _ADVICE = "Start it with VLLM_TAP=1, and give its VLLM_TAP_DIR as this machine s
 class Watch:
     """Make it before the requests are sent."""
 
-    def __init__(self, folder: Path, url: str) -> None:
+    def __init__(self, folder: Path, url: str, formats: Sequence[ForeignFormat]) -> None:
         self._untapped = f"the server at {url} is not recording to {folder}"
         try:
-            runs = [run for run in open_tap(folder).runs if run.header][::-1][:_MOST_RUNS]
+            runs = [run for run in open_tap(folder, formats).runs if run.header][::-1][:_MOST_RUNS]
         except InputError as error:
             raise InputError(f"{self._untapped}: {str(error).partition(': was the')[0]}. {_ADVICE}") from None
         if not any(header.checkpoints for run in runs for header in run.headers.values()):
             raise InputError(f"{self._untapped}: `tapreport {folder}` says why")
-        self._sources = [Source(folder, run.id, StepRange(_next_step(run)), whole=False) for run in runs]
+        self._sources = [
+            Source(folder, run.id, StepRange(_next_step(run)), whole=False, formats=formats) for run in runs
+        ]
 
     def wait_for(self, name: str, requests: int, label: str) -> Recording:
         """The rows of the requests whose id contains `name`, once each has its last token on disk."""
@@ -48,20 +51,20 @@ class Watch:
 
 def _next_step(run: Run) -> int:
     last = []
-    for pieces in run.pieces.values():
-        header = pieces[-1].header
-        assert isinstance(header, Header)
-        steps = RankStream(pieces[-1:], StepRange(), decode, lambda loss: None, skim=True)
+    for segments in run.segments.values():
+        header = segments[-1].header
+        assert header
+        steps: RankStream[Step] = RankStream(segments[-1:], StepRange())
         last.append(max((record.step for record, _ in steps), default=header.first_step - 1))
     return min(last) + 1
 
 
 def _settled(recording: Recording, name: str, requests: int) -> bool:
-    """Every rank's file has reached each request's last pick."""
-    own = [req for req in recording.admissions if name in req]
+    """Every rank's file has reached each request's last sampled token."""
+    own = [req for req in recording.requests if name in req]
     for req in own:
-        tokens = recording.scratch.timeline(req).tokens
-        if len(tokens) < (recording.admissions[req].sampling.get("max_tokens") or 1):
+        tokens = recording.store.timeline(req).tokens
+        if len(tokens) < (recording.requests[req].sampling.get("max_tokens") or 1):
             return False
-    lagging = [note.step or 0 for note in recording.scratch.findings() if note.kind in ("ragged_end", "missing_steps")]
+    lagging = [note.step or 0 for note in recording.store if note.kind in ("ragged_end", "missing_steps")]
     return len(own) >= requests and all(step > recording.rows["step"].max() for step in lagging)

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ...tap.record import Header
-from ..diff.align import Alignment, partners_in
-from ..diff.comparison import Comparison
-from ..diff.measure import Distances, Matrix
-from ..diff.recording import Recording, Source
-from ..diff.result import Diff, doubted
-from ..findings import Finding
-from ..tokenizer import Decode
+from tapreport.analyze.diff.align import Alignment, partners_in
+from tapreport.analyze.diff.comparison import RunComparison
+from tapreport.analyze.diff.judge import Diff, doubted
+from tapreport.analyze.diff.measure import estimate_distances
+from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.timelines import Decode
+from tapreport.tap.format.records import Header
+from tapreport.tap.format.types import Matrix
+
 from .sequences import Sequence
 
 # Records the sequences on the reference model in a dtype, and returns the tap's folder.
@@ -46,7 +48,7 @@ def judge(engine: Recording, sequences: list[Sequence], replay: Replay, decode: 
     if len(dtypes) > 1:
         undumped = [replace(each, dumped=each.dumped[:0]) for each in sequences]
         gap = _gap(pairs, Recording(Source(replay(undumped, dtypes[1])), "the reference"))
-    result = Diff.of(Comparison.of(pairs, gap), "reference_mismatch", decode, _UNPAIRED)
+    result = Diff.of(RunComparison.of(pairs, gap), "reference_mismatch", decode, _UNPAIRED)
     # The reference is made for this comparison, so its settings are no difference to look into.
     result = replace(result, settings=[each for each in result.settings if each.name in ("model", "quantization")])
     return result if named else result.with_findings([_unless_updated(each) for each in result.findings])
@@ -58,7 +60,7 @@ def prompts_of(result: Diff) -> list[Prompt]:
     compared = engine.rows["req"][partners_in(result.comparison.pairs.good, engine.rows) >= 0]
     prompts = []
     for number in np.unique(compared):
-        timeline = engine.scratch.timeline(engine.reqs[number])
+        timeline = engine.store.timeline(engine.reqs[number])
         tokens, output = timeline.prompt or [], [token.token for token in timeline.tokens]
         prompts.append(
             Prompt(timeline.req, tokens, decode(tokens) if decode else None, output, decode(output) if decode else None)
@@ -70,9 +72,9 @@ def _gap(pairs: Alignment, served: Recording) -> Matrix:
     """For each pair, how far the reference in the serving dtype is from itself in float32."""
     partners = partners_in(served, pairs.rows)
     own = Alignment(pairs.good, served, pairs.good_rows[partners >= 0], partners[partners >= 0])
-    places = {checkpoint.name: place for place, checkpoint in enumerate(own.checkpoints)}
+    indices = {checkpoint.name: checkpoint_index for checkpoint_index, checkpoint in enumerate(own.checkpoints)}
     gap = np.full((len(partners), len(pairs.checkpoints)), np.nan, np.float32)
-    gap[partners >= 0] = Distances.of(own).apart[:, [places[each.name] for each in pairs.checkpoints]]
+    gap[partners >= 0] = estimate_distances(own).distance[:, [indices[each.name] for each in pairs.checkpoints]]
     return gap
 
 

@@ -11,13 +11,15 @@ from typing import Any, cast
 from rich.console import Console
 from rich.progress import Progress
 
-from ...tap.record import Header
-from ...tap.settings import Level
-from ..diff.recording import Recording, Source
-from ..diff.result import Diff
-from ..errors import InputError
-from ..phrases import count
-from ..tokenizer import Decode, find_decoder
+from tapreport.analyze.diff.judge import Diff
+from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.reader.tokenizer import find_decoder
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.phrases import count
+from tapreport.analyze.result.timelines import Decode
+from tapreport.tap.format.records import Header
+from tapreport.tap.settings import Level
+
 from .judge import Prompt, judge, prompts_of
 from .sequences import Sequence, Sequences
 
@@ -33,9 +35,9 @@ class Options:
 def check_against_reference(source: Source, options: Options) -> tuple[Diff, list[Prompt]] | None:
     """None if the run has no row to replay."""
     if importlib.util.find_spec("transformers") is None:
-        raise InputError("the reference is a transformers model: pip install 'tapreport[transformers]'")
+        raise InputError("the reference is a transformers model: pip install 'transformers>=5' numba")
     fed = Sequences()
-    engine = Recording(source, "the engine", fed.see)
+    engine = Recording(source, "the engine", fed.on_step)
     decode = find_decoder(engine.header, options.tokenizer)
     if not (sequences := fed.plan(engine)):
         return None
@@ -46,8 +48,8 @@ def check_against_reference(source: Source, options: Options) -> tuple[Diff, lis
 
 
 def _replay(header: Header, options: Options, scratch: Path, sequences: list[Sequence], dtype: str) -> Path:
-    from ...hooks.reference.replay import Recipe, Unusable, load, replay
-    from ...hooks.reference.spans import Choice
+    from tapreport.hooks.reference.replay import Recipe, Unusable, load, replay
+    from tapreport.hooks.reference.spans import Choice
 
     overrides = header.engine.get("hf_overrides")
     recipe = Recipe(

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tap.mixing import finalise, mix
-from ...tap.record import Ints, Step
-from ..diff.recording import Recording
+from tapreport.analyze.diff.recording import Recording
+from tapreport.tap.format import roles
+from tapreport.tap.format.prefix_keys import plain_keys
+from tapreport.tap.format.records import Step, has_role
+from tapreport.tap.format.types import Ints
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,13 @@ class Sequences:
         self._all: list[array[int]] = []
         self._live: dict[str, array[int]] = {}
 
-    def see(self, step: Step) -> None:
+    def on_step(self, step: Step) -> None:
         for req in step.finished:
             self._live.pop(req, None)
-        for admission in step.admitted:
-            self._all.append(array("q", admission.tokens))
-            self._live[admission.req] = self._all[-1]
-        fed = np.split(step.tokens, step.starts[1:])
+        for request in step.admitted:
+            self._all.append(array("q", request.tokens))
+            self._live[request.req] = self._all[-1]
+        fed = np.split(step.tokens, step.query_start_loc[1:])
         for req, start, tokens in zip(step.reqs, step.device_computed.tolist(), fed, strict=True):
             if req in self._live and 0 <= start <= len(self._live[req]):
                 self._live[req][start : start + len(tokens)] = array("q", tokens.tolist())
@@ -42,11 +44,11 @@ class Sequences:
         keys, which = np.unique(rows["key"], return_inverse=True)
         dumped = np.isin(rows["step"], [step for step, _ in recording.dumps])
         has_logits, has_dump = (np.bincount(which, flags, len(keys)) > 0 for flags in (rows["argmax"] >= 0, dumped))
-        if "logits" in recording.layout.places:
-            has_logits[which[recording.cells["hash"][:, recording.layout.places["logits"]] != 0]] = True
+        for column in np.flatnonzero(has_role(recording.shard_map.checkpoints, roles.LOGITS)):
+            has_logits[which[recording.cells["hash"][:, column] != 0]] = True
         waiting, planned = np.ones(len(keys), bool), []
         for tokens in sorted(self._all, key=len, reverse=True) if len(keys) else ():
-            own = finalise(np.cumsum(mix(np.array(tokens, np.int64), np.arange(len(tokens)))))
+            own = plain_keys(np.array(tokens, np.int64))
             at = np.searchsorted(keys, own).clip(max=len(keys) - 1)
             if len(wanted := np.flatnonzero((keys[at] == own) & waiting[at])):
                 waiting[at[wanted]] = False

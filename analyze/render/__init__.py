@@ -1,1 +1,1 @@
-"""Text and JSON: two renderings of the same findings."""
+"""The three renderers of a `Result`: text, JSON and HTML."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..findings import Finding
-from ..phrases import count
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import count
 
 _MOST_COUNTED = 1000  # requests, for each fold
 

@@ -3,22 +3,16 @@
 import os
 import re
 import sys
+from itertools import zip_longest
 
-from ..findings import Finding, Verdict
+from tapreport.analyze.result.finding import Verdict
+from tapreport.analyze.result.phrases import printable
+from tapreport.analyze.result.result import Table
 
+SCREEN_ROWS, SCREEN_COLUMNS = 50, 120
 STYLES = {Verdict.FAULT: "bold red", Verdict.CLEAN: "bold green", Verdict.INCONCLUSIVE: "bold yellow"}
-# Request ids and tokens come from a server's clients, and must not steer the terminal.
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDEST_COLUMN = 100
 _MOST_SENTENCES = 8  # on lines of their own
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def place_of(finding: Finding) -> str:
-    places = {"step": finding.step, "rank": finding.rank, "position": finding.pos}
-    return " · ".join(f"{name} {value}" for name, value in places.items() if value is not None)
 
 
 class Terminal:
@@ -45,12 +39,28 @@ class Terminal:
     def verdict(self, verdict: Verdict, title: str, place: str = "") -> None:
         self.line((verdict.name, STYLES[verdict]), "  ", (title, "bold"), "    ", (place, "dim"))
 
+    def table(self, table: Table) -> None:
+        rows = [table.header, *table.rows] if table.header else table.rows
+        widths = [
+            min(_WIDEST_COLUMN, max(map(len, column)))
+            for column in zip_longest(*(row[:-1] for row in rows), fillvalue="")
+        ]
+        if table.title:
+            self.line((table.title, "bold"))
+        for number, row in enumerate(rows, -bool(table.header)):
+            cells = [
+                cell.ljust(widths[at]) if at < table.text_columns else cell.rjust(widths[at])
+                for at, cell in enumerate(row[:-1])
+            ]
+            style = {-1: "bold"}.get(number, "red" if number in table.marked else "")
+            self.line("  " if table.title else "", ("  ".join([*cells, row[-1]]), style))
+
     def sentences(self, text: str) -> None:
         for sentence in re.split(r"(?<=\.) (?=\S)", text, maxsplit=_MOST_SENTENCES - 1):
             self.line("  ", sentence)
 
 
-class Draft(Terminal):
+class LineCounter(Terminal):
     """Writes nothing, and counts the rows that its lines would take on a screen."""
 
     def __init__(self, columns: int) -> None:

@@ -3,12 +3,12 @@
 import json
 from itertools import chain, islice
 
-from ..findings import Finding
-from ..phrases import count, shortened
-from ..report import Report
-from ..scratch import Timeline, Token
-from .room import SCREEN_COLUMNS, Room
-from .terminal import Terminal
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import count, shortened
+from tapreport.analyze.result.timelines import Timeline, Timelines, Token
+from tapreport.analyze.result.verbosity import Verbosity
+
+from .terminal import SCREEN_COLUMNS, Terminal
 
 _LONGEST_ID = 48
 _MOST_TOKENS = 12
@@ -18,24 +18,23 @@ _TEXT_TOKENS = 200  # decoded at each end of a text that is cut
 class TokenSection:
     """The requests that the first fault names come first, with the tokens around its step."""
 
-    def __init__(self, report: Report, root: Finding | None) -> None:
-        self._report, self._focus = report, root.step if root else None
+    def __init__(self, timelines: Timelines, root: Finding | None) -> None:
+        self._source, self._focus = timelines, root.step if root else None
         self._involved = list(dict.fromkeys(req for req in (root.other_req, root.req) if req)) if root else []
         self._timelines: dict[str, Timeline] = {}
 
-    def write(self, out: Terminal, room: Room | None) -> None:
-        """With no `room`, it writes everything."""
+    def write(self, out: Terminal, verbosity: Verbosity) -> None:
         out.heading("tokens  (step:position>token)")
-        scratch, shown = self._report.scratch, 0
-        rest = (req for req in scratch.requests(self._report.query.req) if req not in self._involved)
-        for req in islice(chain(self._involved, rest), room.requests if room else None):
+        shown = 0
+        rest = (req for req in self._source.requests() if req not in self._involved)
+        for req in islice(chain(self._involved, rest), verbosity.requests):
             shown += 1
-            if room is None:
-                self._whole(out, scratch.timeline(req))
+            if not verbosity.cuts_lines:
+                self._whole(out, self._source.of(req))
             else:
                 if req not in self._timelines:
-                    self._timelines[req] = scratch.timeline(req)
-                self._abridged(out, self._timelines[req], shown <= room.decoded)
+                    self._timelines[req] = self._source.of(req)
+                self._abridged(out, self._timelines[req], shown <= verbosity.decoded)
         if hidden := sum(1 for _ in rest):
             out.line(f"  {count(hidden, 'more request')}: choose with --req")
         if not shown:
@@ -44,7 +43,7 @@ class TokenSection:
     def _whole(self, out: Terminal, timeline: Timeline) -> None:
         out.line("  ", (timeline.req, "bold"), "  ", _cells(timeline.tokens, 0, len(timeline.tokens)))
         for label, ids in _texts(timeline):
-            if decode := self._report.decode:
+            if decode := self._source.decode:
                 out.line(f"    {label}: ", json.dumps(decode(ids), ensure_ascii=False))
 
     def _abridged(self, out: Terminal, timeline: Timeline, as_text: bool) -> None:
@@ -56,7 +55,7 @@ class TokenSection:
                 break
         out.line("  ", (name, "bold"), "  ", cells)
         for label, ids in _texts(timeline) if as_text else ():
-            if decode := self._report.decode:
+            if decode := self._source.decode:
                 text = decode(ids if len(ids) <= 2 * _TEXT_TOKENS else ids[:_TEXT_TOKENS] + ids[-_TEXT_TOKENS:])
                 out.line(f"    {label}: ", shortened(json.dumps(text, ensure_ascii=False), SCREEN_COLUMNS - 12))
 

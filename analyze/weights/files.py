@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from tapreport.analyze.result.errors import InputError
+
 from .findings import truncated
 
 
@@ -20,13 +21,13 @@ def as_text(name: str) -> str:
 
 @dataclass(frozen=True)
 class File:
-    place: "Place"
+    location: "Location"
     name: str
     size: int
     version: str  # changes when the file is written
 
     def read(self, start: int, length: int) -> bytes:
-        data = self.place.read(start, length) if 0 < length <= self.size - start else b""
+        data = self.location.read(start, length) if 0 < length <= self.size - start else b""
         if len(data) < length:
             raise truncated(self.name, min(self.size, start + len(data)), start + length)
         return data
@@ -36,7 +37,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A path or URL, where there may be a file, a folder or nothing."""
 
     shown: str
@@ -44,7 +45,7 @@ class Place:
     remote: Any = None  # an fsspec file system
 
     @classmethod
-    def of(cls, given: str) -> "Place":
+    def of(cls, given: str) -> "Location":
         if "://" not in given:
             return cls(as_text(given), str(Path(given)))
         try:
@@ -60,11 +61,13 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Place":
-        return Place(posixpath.dirname(self.shown.rstrip("/")) or ".", posixpath.dirname(self.path) or ".", self.remote)
+    def parent(self) -> "Location":
+        return Location(
+            posixpath.dirname(self.shown.rstrip("/")) or ".", posixpath.dirname(self.path) or ".", self.remote
+        )
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(posixpath.join(self.shown, as_text(name)), posixpath.join(self.path, name), self.remote)
+    def __truediv__(self, name: str) -> "Location":
+        return Location(posixpath.join(self.shown, as_text(name)), posixpath.join(self.path, name), self.remote)
 
     def file(self, name: str | None = None) -> File | None:
         """The file here, if there is one. Findings call it `name`."""

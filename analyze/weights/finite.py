@@ -6,9 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from ..phrases import listed
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import listed
+
 from .dtypes import Array, Dtype
-from .findings import WeightFinding, fault, note
+from .findings import fault, note
 from .roles import is_optimizer_state
 from .tensor import Tensor
 from .tiles import Box, Index, earliest, slices
@@ -24,7 +26,7 @@ class NonFinite:
     def __add__(self, other: "NonFinite") -> "NonFinite":
         return NonFinite(self.nan + other.nan, self.inf + other.inf, earliest(self.first, other.first))
 
-    def finding(self, tensor: Tensor, is_state: bool) -> WeightFinding:
+    def finding(self, tensor: Tensor, is_state: bool) -> Finding:
         """A best loss of infinity is ordinary, so progress state gets only a note."""
         what = listed(f"{number:,} {name}" for name, number in (("NaN", self.nan), ("Inf", self.inf)) if number)
         index = list(self.first or ())

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .files import File, Place
-from .findings import WeightFinding, note
+from tapreport.analyze.result.finding import Finding
+
+from .files import File, Location
+from .findings import note
 from .tensor import Tensor
 
 
 @dataclass
 class Weights:
     shown: str  # the path that was read
-    folder: Place
+    folder: Location
     format: str = ""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     files: list[File] = field(default_factory=list)
@@ -21,7 +23,7 @@ class Weights:
     needs_config: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     megatron_args: dict[str, Any] = field(default_factory=dict)
-    findings: list[WeightFinding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     def add(self, tensor: Tensor) -> None:
         """A second tensor of one name gets a number, so that it is still read."""
@@ -38,7 +40,7 @@ class Weights:
         inner = self.config.get("text_config")
         return inner[key] if isinstance(inner, dict) and key in inner else self.config.get(key)
 
-    def unread(self, names: Iterable[tuple[str, str]]) -> list[WeightFinding]:
+    def unread(self, names: Iterable[tuple[str, str]]) -> list[Finding]:
         """A note for each tensor that goes unchecked, and why. It keeps the verdict from being clean."""
         return [
             note(
@@ -52,13 +54,13 @@ class Weights:
             for name, why in names
         ]
 
-    def with_values(self) -> tuple[list[Tensor], list[WeightFinding]]:
+    def with_values(self) -> tuple[list[Tensor], list[Finding]]:
         """The tensors whose values can be decoded, and findings for the others."""
         reasons = {name: _why_undecodable(tensor) for name, tensor in self.tensors.items()}
         readable = [self.tensors[name] for name, why in reasons.items() if why is None]
         return readable, self.unread((name, why) for name, why in reasons.items() if why and why != LOST)
 
-    def emptiness(self) -> list[WeightFinding]:
+    def emptiness(self) -> list[Finding]:
         if self.tensors or self.damaged:
             return []
         return [note("no_tensors", "no tensors", f"{self.shown} holds no tensor.", missing_evidence=True)]

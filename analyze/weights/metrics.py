@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import InputError
-from ..findings import Coverage
-from ..phrases import count, listed
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.finding import Coverage, Finding
+from tapreport.analyze.result.phrases import count, listed
+
 from .files import File
-from .findings import WeightFinding, fault, note
+from .findings import fault, note
 from .text import parse_json, read_lines
 
 FINITE = ("loss/mean", "optim/grad_norm", "optim/lr")
@@ -19,7 +20,7 @@ _LINES_NAMED = 8
 
 
 @dataclass(frozen=True)
-class Reading:
+class MetricValue:
     value: float
     line: int
 
@@ -30,7 +31,7 @@ class StepMetrics:
     step: int
     rows: int = 0  # of this step
     last_step: int | None = None
-    readings: dict[str, list[Reading]] = field(default_factory=dict)  # each metric's last, after any that were bad
+    readings: dict[str, list[MetricValue]] = field(default_factory=dict)  # each metric's last, after any that were bad
     skipped: int = 0
     skipped_lines: list[str] = field(default_factory=list)
 
@@ -43,7 +44,7 @@ class StepMetrics:
         detail = f"{count(self.rows, 'row')} of step {self.step}"
         return Coverage.of("metrics", self.rows, detail, f"no row of step {self.step}")
 
-    def findings(self) -> list[WeightFinding]:
+    def findings(self) -> list[Finding]:
         found = [finding for key in JUDGED for finding in self._judge(key)] if self.rows else [self._absent()]
         if self.skipped:
             more = [f"{self.skipped - _LINES_NAMED:,} more"] if self.skipped > _LINES_NAMED else []
@@ -52,12 +53,12 @@ class StepMetrics:
             found.append(note("skipped_lines", title, message, file=self.file.name, evidence={"lines": self.skipped}))
         return found
 
-    def _absent(self) -> WeightFinding:
+    def _absent(self) -> Finding:
         reached = "It has no rows." if self.last_step is None else f"Its highest step is {self.last_step}."
         message = f"{self.file.name} has no row of step {self.step}. {reached}"
         return fault("missing_step", f"step {self.step} is not in the metrics", message, **self._place)
 
-    def _judge(self, key: str) -> list[WeightFinding]:
+    def _judge(self, key: str) -> list[Finding]:
         if key not in self.readings:
             message = f"No row of step {self.step} in {self.file.name} has {key}."
             return [fault("missing_metric", f"{key} is missing", message, **self._place)]
@@ -76,7 +77,7 @@ class StepMetrics:
         return {"step": self.step, "file": self.file.name}
 
     def add(self, number: int, line: str) -> None:
-        where = f"{self.file.place.shown}, line {number}"
+        where = f"{self.file.location.shown}, line {number}"
         line = line.lstrip("\ufeff\0")  # files joined with cat, or zeros left by a crash
         try:
             row = parse_json(line, where) if line.startswith("{") else None
@@ -92,7 +93,7 @@ class StepMetrics:
             self.rows += 1
             for key in row.keys() & REPORTED:
                 earlier = [reading for reading in self.readings.get(key, []) if not _is_healthy(key, reading.value)]
-                self.readings[key] = [*earlier[-1:], Reading(_number(row[key], key, where), number)]
+                self.readings[key] = [*earlier[-1:], MetricValue(_number(row[key], key, where), number)]
         return None
 
     def _skip(self, number: int, why: str) -> None:
@@ -106,7 +107,7 @@ def read_metrics(file: File, step: int) -> StepMetrics:
     for number, line in read_lines(file):
         metrics.add(number, line)
     if metrics.skipped and metrics.last_step is None:
-        raise InputError(f'{file.place.shown} has no JSON line with a "step": {listed(metrics.skipped_lines, 3)}')
+        raise InputError(f'{file.location.shown} has no JSON line with a "step": {listed(metrics.skipped_lines, 3)}')
     return metrics
 
 

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 
 import typer
 
-from ..conventions import BAD_INPUT
-from ..errors import InputError
+from tapreport.analyze.result.errors import BAD_INPUT, InputError
+
 from .formats.discover import open_weights
 from .inventory import Weights
-from .ranks import Ranks
+from .process_group import ProcessGroup
 from .work import Workers
 
 
 @contextmanager
 def opened(*paths: str) -> Iterator[tuple[Workers, list[Weights]]]:
-    ranks = Ranks()
+    ranks = ProcessGroup()
     try:
         sides = ranks.agree(lambda: [open_weights(path) for path in paths], _digest)
         yield Workers(ranks, any(side.folder.remote for side in sides)), sides

@@ -26,28 +26,28 @@ def is_index(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     file: File
     offset: int
     strides: Index  # in bytes
 
     @classmethod
-    def dense(cls, file: File, offset: int, shape: Index, dtype: Dtype) -> "Layout":
+    def dense(cls, file: File, offset: int, shape: Index, dtype: Dtype) -> "TensorLayout":
         return cls(file, offset, tuple(dtype.size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
-    def moved(self, by: Index) -> "Layout":
-        return Layout(self.file, self.offset + sum(map(int.__mul__, by, self.strides)), self.strides)
+    def moved(self, by: Index) -> "TensorLayout":
+        return TensorLayout(self.file, self.offset + sum(map(int.__mul__, by, self.strides)), self.strides)
 
     def read(self, size: Index, dtype: Dtype) -> Array:
         strides = [stride if length > 1 else 0 for length, stride in zip(size, self.strides, strict=True)]
         span = dtype.size + sum((length - 1) * stride for length, stride in zip(size, strides, strict=True))
         widest = max(strides, default=0)
-        close = widest <= (REMOTE_GAP if self.file.place.remote else LOCAL_GAP)
+        close = widest <= (REMOTE_GAP if self.file.location.remote else LOCAL_GAP)
         if span <= math.prod(size) * dtype.size or (close and span <= TILE_BYTES):
             return np.ndarray(size, dtype.word, self.file.read(self.offset, span), strides=strides)
         axis = strides.index(widest)
         half = size[axis] // 2
-        rest = Layout(self.file, self.offset + half * widest, self.strides)
+        rest = TensorLayout(self.file, self.offset + half * widest, self.strides)
         parts = [(self, half), (rest, size[axis] - half)]
         return np.concatenate([part.read(put(size, axis, length), dtype) for part, length in parts], axis)
 
@@ -61,7 +61,7 @@ class Chunk:
     box: Box
     file: str
     # Finding the bytes can take reads of its own, so it waits until they are wanted.
-    locate: Callable[[], Layout]
+    locate: Callable[[], TensorLayout]
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,5 +134,5 @@ class Tensor:
             yield self.chunks[number], Box(tuple(starts[number].tolist()), tuple(sizes[number].tolist()))
 
 
-def in_one_piece(path: tuple[str, ...], dtype: Dtype, words: Index, layout: Layout) -> Tensor:
+def in_one_piece(path: tuple[str, ...], dtype: Dtype, words: Index, layout: TensorLayout) -> Tensor:
     return Tensor(path, dtype, words, (Chunk(Box.whole(words), layout.file.name, lambda: layout),))

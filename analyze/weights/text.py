@@ -1,15 +1,17 @@
 """Reads JSON and JSON Lines as people bring them: gzipped, with a BOM, in UTF-16, with any line ending."""
 
-import codecs
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from ..errors import InputError
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.text_file import FREE_EXPANSION, is_gzip, open_text
+
 from .files import File
 from .formats.window import Window
 
@@ -46,8 +48,9 @@ _NESTED = (dict, list)
 
 
 def read_object(file: File) -> dict[str, Any]:
-    where = file.place.shown
-    text = "".join(_text(file, LARGEST_JSON, LARGEST_JSON))
+    where = file.location.shown
+    with _opened(file, LARGEST_JSON, LARGEST_JSON) as opened:
+        text = opened.read()
     try:
         value = parse_json(text, where)
     except json.JSONDecodeError as error:
@@ -63,50 +66,32 @@ def read_object(file: File) -> dict[str, Any]:
 
 def read_lines(file: File) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
-    number, rest = 1, ""
-    for block in _text(file, None, LARGEST_UNZIPPED):
-        text = rest + block
-        end = text.rfind("\n") + 1
-        if (text.find("\n") if end else len(text)) > LONGEST_LINE:
-            raise InputError(f"{file.place.shown}, line {number}: longer than {LONGEST_LINE >> 20} MB")
-        start = 0
-        for line in re.finditer(r"\S.*", text[:end]):
-            number += text.count("\n", start, line.start())
-            start = line.start()
-            yield number, line[0]
-        number += text.count("\n", start, end)
-        rest = text[end:]
-    if rest.strip():
-        yield number, rest.strip()
+    with _opened(file, None, LARGEST_UNZIPPED) as text:
+        for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE and not line.endswith("\n"):
+                raise InputError(f"{file.location.shown}, line {number}: longer than {LONGEST_LINE >> 20} MB")
+            if line := line.strip():
+                yield number, line
 
 
-def _text(file: File, largest: int | None, largest_unzipped: int) -> Iterator[str]:
-    if file.head(2) == b"\x1f\x8b":
-        size, limit = 0, min(largest_unzipped, max(4 * _BLOCK, MOST_EXPANSION * file.size))
-        for block in _unzipped(file):  # measured first, so that the refusal is quick
-            if (size := size + len(block)) > limit:
-                limits = f"{largest_unzipped >> 20} MB, or {MOST_EXPANSION} times its size"
-                raise InputError(f"{file.place.shown} unzips to more than the limit of {limits}")
-        blocks = _unzipped(file)
-    elif largest and file.size > largest:
-        raise InputError(f"{file.place.shown} is larger than {largest >> 20} MB")
-    else:
-        blocks = (file.read(start, min(_BLOCK, file.size - start)) for start in range(0, file.size, _BLOCK))
-    decoder = None
-    for block in blocks:
-        if decoder is None:
-            encoding = "utf-16" if block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
-        yield decoder.decode(block)
+@contextmanager
+def _opened(file: File, largest: int | None, largest_unzipped: int) -> Iterator[io.TextIOWrapper]:
+    def raw() -> "io.BufferedReader[Any]":
+        return io.BufferedReader(Window(file), _BLOCK)
 
-
-def _unzipped(file: File) -> Iterator[bytes]:
-    """A stream that is cut short gives what it has, like a plain file that is."""
+    where = file.location.shown
     try:
-        with gzip.GzipFile(fileobj=io.BufferedReader(Window(file), _BLOCK)) as stream:
-            while block := stream.read1(_BLOCK):
-                yield block
-    except EOFError:
-        return
-    except (OSError, zlib.error) as error:
-        raise InputError(f"cannot unzip {file.place.shown}: {error}") from None
+        if is_gzip(raw()):
+            size, limit = 0, min(largest_unzipped, max(FREE_EXPANSION, MOST_EXPANSION * file.size))
+            with open_text(raw()) as text:  # measured first, so that the refusal is quick
+                while size <= limit and (block := bytes(text.buffer.read(_BLOCK))):
+                    size += len(block)
+            if size > limit:
+                limits = f"{largest_unzipped >> 20} MB, or {MOST_EXPANSION} times its size"
+                raise InputError(f"{where} unzips to more than the limit of {limits}")
+        elif largest and file.size > largest:
+            raise InputError(f"{where} is larger than {largest >> 20} MB")
+        with open_text(raw()) as text:
+            yield text
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"cannot unzip {where}: {error}") from None

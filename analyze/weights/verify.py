@@ -3,16 +3,19 @@
 import operator
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 
-from ..errors import InputError
-from ..findings import Coverage
-from ..phrases import count, listed
-from .files import Place, as_text
-from .findings import DamageError, Outcome, WeightFinding, fault
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.finding import Coverage, Finding, Verdict
+from tapreport.analyze.result.phrases import count, listed
+from tapreport.analyze.result.result import Result, Table
+
+from .files import Location, as_text
+from .findings import DamageError, fault
 from .finite import finite_jobs
 from .inventory import Weights
 from .metrics import StepMetrics, read_metrics
+from .result import figure, skipped_entries, source_fields, weights_result
 from .roles import training_state
 from .tensor import Tensor
 from .text import read_object
@@ -22,28 +25,9 @@ from .work import Workers
 CONFIGS = ("config.json", "adapter_config.json", "params.json")
 
 
-@dataclass(frozen=True)
-class Verification(Outcome):
-    weights: Weights
-    scanned: int  # elements
-    metrics: StepMetrics | None
-
-    @property
-    def elements(self) -> int:
-        return sum(tensor.elements for tensor in self.weights.tensors.values())
-
-    @property
-    def shards(self) -> int:
-        return sum(not file.name.endswith(".metadata") and file.name != "common.pt" for file in self.weights.files)
-
-    @property
-    def dtypes(self) -> dict[str, int]:
-        return dict(Counter(tensor.dtype.name for tensor in self.weights.tensors.values()).most_common())
-
-
 def verify(
     workers: Workers, weights: Weights, scan_finite: bool, required: list[str], metrics_at: tuple[str, int] | None
-) -> Verification:
+) -> Result:
     findings = [*weights.findings, *weights.emptiness(), *_missing_head(weights)]
     # Only rank 0 prints, but an error in these must stop all the ranks.
     metrics, beside, checks = workers.ranks.agree(lambda: _beside(weights, required, metrics_at), lambda _: None)
@@ -60,16 +44,49 @@ def verify(
         metrics.coverage if metrics else Coverage("metrics", False, reason="needs --metrics and --expected-step"),
     ]
     findings += found + beside + (metrics.findings() if metrics else [])
-    return Verification(findings, checks, weights, scanned, metrics)
+    return _result(findings, checks, weights, scanned, metrics)
+
+
+def _result(
+    findings: list[Finding], checks: list[Coverage], weights: Weights, scanned: int, metrics: StepMetrics | None
+) -> Result:
+    tensors = weights.tensors.values()
+    elements = sum(tensor.elements for tensor in tensors)
+    shards = sum(not file.name.endswith(".metadata") and file.name != "common.pt" for file in weights.files)
+    dtypes = dict(Counter(tensor.dtype.name for tensor in tensors).most_common())
+    by_dtype = ", ".join(f"{number:,} {name}" for name, number in dtypes.items())
+    contents = f"{count(elements, 'element')} · tensors: {by_dtype}{skipped_entries(weights)}"
+    tables = []
+    if metrics and metrics.rows:
+        tables.append(Table(f"step {metrics.step}", [[key, figure(value, 6)] for key, value in metrics.values.items()]))
+    result = weights_result(
+        findings,
+        checks,
+        if_clean=f"{count(len(tensors), 'tensor')} in {count(shards, 'shard')}",
+        clean_place=weights.shown,
+        facts={weights.format: contents} if tensors else {},
+        tables=tables,
+    )
+    fields = {
+        "healthy": result.verdict is Verdict.CLEAN,
+        "problems": [finding.message for finding in result.findings if finding.decides],
+        "shards": shards,
+        "tensors": len(tensors),
+        "tensor_elements": elements,
+        "dtype_tensor_counts": dtypes,
+        "finite_scanned_elements": scanned,
+        "terminal_metrics": metrics.values if metrics else None,
+    }
+    return replace(result, fields=fields | source_fields(weights))
 
 
 def _beside(
     weights: Weights, required: list[str], metrics_at: tuple[str, int] | None
-) -> tuple[StepMetrics | None, list[WeightFinding], list[Coverage]]:
+) -> tuple[StepMetrics | None, list[Finding], list[Coverage]]:
     """Everything but the weights themselves."""
     metrics = None
     if metrics_at:
-        if (file := Place.of(metrics_at[0]).file()) is None:
+        if (file := Location.of(metrics_at[0]).file()) is None:
             raise InputError(f"the metrics file {metrics_at[0]} does not exist")
         metrics = read_metrics(file, metrics_at[1])
     findings, config = _check_config(weights)
@@ -80,11 +97,11 @@ def _beside(
     return metrics, findings, [config, wanted]
 
 
-def _missing_file(weights: Weights, name: str) -> WeightFinding:
+def _missing_file(weights: Weights, name: str) -> Finding:
     return fault("missing_file", f"{name} is missing", f"{weights.folder.shown} has no {name}.", file=name)
 
 
-def _check_config(weights: Weights) -> tuple[list[WeightFinding], Coverage]:
+def _check_config(weights: Weights) -> tuple[list[Finding], Coverage]:
     file = next(filter(None, ((weights.folder / name).file() for name in CONFIGS)), None)
     if file is None and not weights.needs_config:
         return [], Coverage("config", False, reason="only a Hugging Face folder must have one")
@@ -98,7 +115,7 @@ def _check_config(weights: Weights) -> tuple[list[WeightFinding], Coverage]:
     return findings, Coverage("config", True, 1, detail=file.name)
 
 
-def _missing_head(weights: Weights) -> list[WeightFinding]:
+def _missing_head(weights: Weights) -> list[Finding]:
     """A loader fills it with random numbers. Without an index to say so, nothing else would notice."""
     untied = weights.config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
         weights.config.get("architectures")
@@ -112,7 +129,7 @@ def _missing_head(weights: Weights) -> list[WeightFinding]:
     return [fault("missing_tensor", "lm_head.weight is missing", message, tensor="lm_head.weight", file="config.json")]
 
 
-def _scan_finite(workers: Workers, weights: Weights) -> tuple[int, list[WeightFinding]]:
+def _scan_finite(workers: Workers, weights: Weights) -> tuple[int, list[Finding]]:
     tensors, findings = weights.with_values()
     state, scanned = training_state(weights.tensors), 0
     total = sum(tensor.nbytes for tensor in tensors)
@@ -126,7 +143,7 @@ def _scan_finite(workers: Workers, weights: Weights) -> tuple[int, list[WeightFi
     return scanned, findings
 
 
-def _locate_chunks(workers: Workers, weights: Weights) -> list[WeightFinding]:
+def _locate_chunks(workers: Workers, weights: Weights) -> list[Finding]:
     """torch puts a header before each chunk's data."""
 
     def locate(tensor: Tensor) -> bool:

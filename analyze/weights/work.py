@@ -12,12 +12,12 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from .findings import DamageError
+from .process_group import ProcessGroup
 from .progress import Progress
-from .ranks import Ranks
 from .tiles import TILE_BYTES
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+R = TypeVar("R")
 
 # Each holds a few tiles, so this bounds the memory.
 MOST_THREADS = 8
@@ -27,13 +27,13 @@ ROUND_JOBS = 2048
 
 
 @dataclass(frozen=True)
-class Job(Generic[Result]):
+class Job(Generic[R]):
     size: int  # bytes
-    run: Callable[[], Result]
+    run: Callable[[], R]
 
 
 class Workers:
-    def __init__(self, ranks: Ranks, remote: bool) -> None:
+    def __init__(self, ranks: ProcessGroup, remote: bool) -> None:
         # Freeing one large block makes glibc keep freed memory of that size. Otherwise it returns each tile to the
         # kernel, and faulting the pages in again costs more than the reading.
         np.empty(2 * TILE_BYTES, np.uint8)
@@ -47,13 +47,13 @@ class Workers:
         label: str,
         total: int,
         items: Sequence[Item],
-        jobs_of: Callable[[Item], Iterable[Job[Result]]],
-        merge: Callable[[Result, Result], Result],
-    ) -> Iterator[tuple[Item, Result | DamageError | None]]:
+        jobs_of: Callable[[Item], Iterable[Job[R]]],
+        merge: Callable[[R, R], R],
+    ) -> Iterator[tuple[Item, R | DamageError | None]]:
         """Each item as it is finished, with its jobs' merged result, or None if it has no job."""
         jobs = ((number, job) for number, item in enumerate(items) for job in jobs_of(item))
         at = 0
-        merged: Result | DamageError | None = None
+        merged: R | DamageError | None = None
         with closing(Progress(label, total, self.ranks.rank == 0)) as progress:
             for (number, job), result in self._results(jobs):
                 progress.advance(job.size)
@@ -67,14 +67,12 @@ class Workers:
             merged = None
 
     def each(
-        self, label: str, items: Sequence[Item], size: Callable[[Item], int], run: Callable[[Item], Result]
-    ) -> Iterator[tuple[Item, Result | DamageError | None]]:
+        self, label: str, items: Sequence[Item], size: Callable[[Item], int], run: Callable[[Item], R]
+    ) -> Iterator[tuple[Item, R | DamageError | None]]:
         total = sum(map(size, items))
         return self.fold(label, total, items, lambda item: [Job(size(item), partial(run, item))], lambda one, _: one)
 
-    def _results(
-        self, jobs: Iterator[tuple[int, Job[Result]]]
-    ) -> Iterator[tuple[tuple[int, Job[Result]], Result | DamageError]]:
+    def _results(self, jobs: Iterator[tuple[int, Job[R]]]) -> Iterator[tuple[tuple[int, Job[R]], R | DamageError]]:
         pool = ThreadPoolExecutor(self._threads)
         try:
             while batch := self._next_round(jobs):
@@ -84,7 +82,7 @@ class Workers:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _next_round(self, jobs: Iterator[tuple[int, Job[Result]]]) -> list[tuple[int, Job[Result]]]:
+    def _next_round(self, jobs: Iterator[tuple[int, Job[R]]]) -> list[tuple[int, Job[R]]]:
         batch, size = [], 0
         for numbered in itertools.islice(jobs, ROUND_JOBS * self.ranks.size):
             batch.append(numbered)
@@ -92,7 +90,7 @@ class Workers:
                 break
         return batch
 
-    def _share(self, jobs: list[Job[Result]]) -> list[Job[Result]]:
+    def _share(self, jobs: list[Job[R]]) -> list[Job[R]]:
         """This rank's run of jobs, where all the runs have about as many bytes."""
         total, before, mine = sum(job.size + 1 for job in jobs), 0, []
         for job in jobs:
@@ -104,7 +102,7 @@ class Workers:
         return mine
 
 
-def _attempt(job: Job[Result]) -> Result | DamageError:
+def _attempt(job: Job[R]) -> R | DamageError:
     try:
         with np.errstate(all="ignore"):  # NaN and infinity are what we are here to meet
             return job.run()

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from torch import nn
 
+from tapreport.hooks.common.decoder_layer import MLP_NAMES
+
 _MIXERS = ("self_attn", "self_attention", "attention", "attn", "linear_attn", "mamba", "mixer", "temporal_block")
-_MLPS = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe", "shared_mlp", "mixer")
+_MLPS = (*MLP_NAMES, "shared_mlp", "mixer")
 _IS_MLP = re.compile("MLP|MoE", re.IGNORECASE)
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...tap.record import Checkpoint, Uncovered
-from ...tap.settings import Level
+from tapreport.hooks.common.decoder_layer import first_activation
+from tapreport.hooks.common.patch import wrap
+from tapreport.tap.format.records import Checkpoint, Uncovered
+from tapreport.tap.settings import Level
+
 from .anatomy import Anatomy, Layer
-from .patches import wrap
 
 # Given a checkpoint's name, and a function that makes its [batch, tokens, ...] tensor or None.
 Take = Callable[[str, Callable[[], Tensor | None]], None]
@@ -19,10 +21,9 @@ Pick = Callable[[Any], Tensor | None]
 
 FINAL = Checkpoint("final")
 LOGITS = Checkpoint("logits", masked=True)
-ROTATED = ("attn.q", "attn.k", "kv")  # these hold the position itself, and not just distances between positions
 
 
-class Points:
+class ModelHooks:
     """Hooks the model until `undo` closes."""
 
     def __init__(self, anatomy: Anatomy, level: Level, take: Take, undo: ExitStack) -> None:
@@ -93,7 +94,7 @@ class Points:
 
         if hasattr(ALL_ATTENTION_FUNCTIONS, "get_interface"):
             around = lambda find, *args, **kwargs: partial(self._attend, find(*args, **kwargs))  # noqa: E731
-            wrap(self._undo, ALL_ATTENTION_FUNCTIONS, "get_interface", around)
+            self._undo.callback(wrap(ALL_ATTENTION_FUNCTIONS, "get_interface", around))
 
     def _attend(self, kernel: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = kernel(module, *args, **kwargs)
@@ -123,14 +124,9 @@ class Points:
 
         if hasattr(mixer, "expand_kv"):
             self.checkpoints.append(checkpoint)
-            wrap(self._undo, mixer, "expand_kv", expand)
+            self._undo.callback(wrap(mixer, "expand_kv", expand))
         else:
             self.uncovered.append(Uncovered(checkpoint.name, "this MLA layer hides its latent", checkpoint.layer))
-
-
-def first_activation(values: Any) -> Tensor | None:
-    candidates = values.values() if isinstance(values, dict) else values if isinstance(values, tuple) else (values,)
-    return next((v for v in candidates if isinstance(v, Tensor) and v.is_floating_point() and v.dim() > 1), None)
 
 
 def _embedding(values: Any) -> Tensor | None:

@@ -12,7 +12,8 @@ import transformers
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ...tap.settings import Level
+from tapreport.tap.settings import Level
+
 from .session import Session
 from .spans import Choice
 

@@ -14,16 +14,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ...tap.capture import Limits
-from ...tap.folder import prepare
-from ...tap.record import LOST_STEP, Ints
-from ...tap.recorder import Recorder
-from ...tap.settings import Level, Settings
+from tapreport.hooks.common.decoder_layer import first_activation
+from tapreport.hooks.common.patch import wrap
+from tapreport.tap.format.records import LOST_STEP
+from tapreport.tap.format.types import Ints
+from tapreport.tap.recorder import Limits, Recorder, prepare_folder
+from tapreport.tap.settings import Level, Settings
+
 from .anatomy import Anatomy
-from .describe import describe
-from .patches import wrap
-from .points import FINAL, Points, first_activation
-from .spans import Call, Choice, Span
+from .header import describe
+from .points import FINAL, ModelHooks
+from .spans import Call, Choice, TokenSpan
 from .step import Pass
 
 _log = logging.getLogger("tapreport")
@@ -59,9 +60,10 @@ class Session:
         self, model: nn.Module, folder: Path, level: Level, max_rows: int, undo: ExitStack, dumps: bool = False
     ) -> None:
         self._anatomy, self._max_rows, self._undo, self._dumps = Anatomy.of(model), max_rows, undo, dumps
-        self._settings = Settings(level, prepare(folder), rows=None, vectors="off")
+        self._settings = Settings(level, prepare_folder(folder), rows=None, vectors="off")
         self._device = next(self._anatomy.stack.parameters()).device
-        self._points = Points(self._anatomy, level, self._take, undo)
+        self._points = ModelHooks(self._anatomy, level, self._take, undo)
+        self._rotary = {each.name for each in self._points.checkpoints if each.rotary}
         self._recorder: Recorder | None = None
         self._pass: Pass | None = None
         self._call: Call | None = None
@@ -69,10 +71,10 @@ class Session:
         self._passes = 0
         self._cached: WeakKeyDictionary[Any, Ints] = WeakKeyDictionary()  # the tokens in each cache
         self.choice: Choice | None = None  # None: every row
-        wrap(undo, self._anatomy.stack, "forward", self._stack)
+        undo.callback(wrap(self._anatomy.stack, "forward", self._stack))
         for entry in self._anatomy.entries:  # PEFT calls `forward` itself, past any hook
-            wrap(undo, entry, "forward", self._forward)
-        wrap(undo, importlib.import_module("transformers").Cache, "reorder_cache", self._follow_beams)
+            undo.callback(wrap(entry, "forward", self._forward))
+        undo.callback(wrap(importlib.import_module("transformers").Cache, "reorder_cache", self._follow_beams))
         undo.callback(lambda: self._armed().close())
 
     def _armed(self) -> Recorder:
@@ -80,7 +82,7 @@ class Session:
         if self._recorder is None:
             header = describe(self._anatomy, self._points, self._settings, self._device)
             self._recorder = Recorder(
-                self._settings, header, Limits(self._max_rows, self._max_rows), self._device, _log
+                self._settings, header, Limits(self._max_rows, self._max_rows), self._device, _log, may_wait=True
             )
             self._recorder.arm(header)
         return self._recorder
@@ -101,7 +103,7 @@ class Session:
             self._armed().drain()  # nobody waits for tokens here, so no step need be dropped
             return output
         except BaseException as error:
-            self._armed().lose(LOST_STEP, error)
+            self._armed().record_error(LOST_STEP, error)
             raise
         finally:
             self._inside, self._pass, self._call = False, None, None
@@ -113,23 +115,23 @@ class Session:
 
     def _begin(self, arguments: dict[str, Any]) -> None:
         recorder, cache = self._armed(), arguments.get("past_key_values")
-        recorder.next_step()
+        recorder.begin_step()
         self._passes += 1
         past = 0 if cache is None else int(cache.get_seq_length())
         self._call = call = Call.of(arguments, past, self._cached.get(cache) if past else None)
         spans = [replace(span, dumped=self._dumps) for span in call.spans()]
         spans = self.choice.spans(spans[0]) if self.choice else self._within_limit(spans)
         self._points.begin(call.shape[1], cache)
-        self._pass = Pass(recorder, self._passes, call, spans, self._device)
+        self._pass = Pass(recorder, self._passes, call, spans, self._device, self._rotary)
 
-    def _within_limit(self, spans: list[Span]) -> list[Span]:
+    def _within_limit(self, spans: list[TokenSpan]) -> list[TokenSpan]:
         kept, room = [], self._max_rows
         for span in spans:
             if room > 0:
                 kept.append(span.cut(0, min(room, len(span.columns))))
             room -= len(span.columns)
         if room < 0:
-            self._armed().lose("the last rows of a pass", f"it has more tokens than max_rows={self._max_rows}")
+            self._armed().record_error("the last rows of a pass", f"it has more tokens than max_rows={self._max_rows}")
         return kept
 
     def _take(self, name: str, make: Callable[[], Tensor | None]) -> None:

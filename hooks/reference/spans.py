@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from ...tap.record import Flags, Ints
+from tapreport.tap.format.types import Flags, Ints
 
 _MEDIA = ("pixel_values", "input_features", "audio_values", "inputs_embeds")
 
 
 @dataclass(frozen=True)
-class Span:
+class TokenSpan:
     line: int  # in the batch
     tokens: list[int]  # its sequence, up to its own last token
     columns: Ints  # where its own tokens are in the line
@@ -62,24 +62,24 @@ class Call:
     def shape(self) -> tuple[int, int]:
         return len(self.ids), self.ids.shape[1] - self.past
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         """One for each sequence. In a line with no padding, a position of 0 starts another, as trainers pack them."""
         spans = []
         for line, (ids, real) in enumerate(zip(self.ids, self.real, strict=True)):
             columns = np.flatnonzero(real[self.past :])
             if self.positions is None or self.past or not real.all():
-                spans.append(Span(line, ids[real].tolist(), columns))
+                spans.append(TokenSpan(line, ids[real].tolist(), columns))
             else:
                 packed = np.split(columns, np.flatnonzero(self.positions[line] == 0))
-                spans += [Span(line, ids[own].tolist(), own) for own in packed]
+                spans += [TokenSpan(line, ids[own].tolist(), own) for own in packed]
         return [span for span in spans if len(span.columns)]
 
-    def positions_of(self, span: Span) -> Ints:
+    def positions_of(self, span: TokenSpan) -> Ints:
         if self.positions is None:
             return np.arange(span.start, len(span.tokens))
         return np.asarray(self.positions[span.line, span.columns])
 
-    def logits_of(self, span: Span) -> Ints:
+    def logits_of(self, span: TokenSpan) -> Ints:
         """Where the span's last tokens are in its line of the logits, for as many as have any."""
         places = np.full(self.shape[1], -1)
         places[self.logit_columns] = np.arange(len(self.logit_columns))
@@ -95,7 +95,7 @@ class Choice:
     with_logits: Ints
     dumped: Ints
 
-    def spans(self, whole: Span) -> list[Span]:
+    def spans(self, whole: TokenSpan) -> list[TokenSpan]:
         dumped = np.isin(self.rows, self.dumped)
         kinds = 2 * dumped + np.isin(self.rows, self.with_logits)
         breaks = np.flatnonzero((np.diff(self.rows) != 1) | (np.diff(kinds) != 0)) + 1

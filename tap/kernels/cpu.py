@@ -10,45 +10,48 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ..mixing import GAMMA, LAST_SHIFT, ROUNDS
-from ..prints import RAW, RAW_WORDS, SUMS
-from .sources import (
+from tapreport.tap.format.fingerprints import RAW, RAW_WORDS, SUMS
+from tapreport.tap.format.hashing import GAMMA, LAST_SHIFT, ROUNDS
+
+from .descs import (
     BFLOAT16,
     FLOAT32,
     FLOAT64,
     HELD,
     INT32,
     INT64,
-    ORDER_HEAD,
-    Source,
-    Table,
-    Targets,
+    ROW_MAP_HEAD,
+    DescTable,
+    OutputBuffers,
+    TensorDesc,
     kind_of,
     values_of,
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+BACKEND = "numba"
+
 _CHUNK = 1024
 _GAMMA, _LAST_SHIFT = np.uint64(GAMMA), np.uint64(LAST_SHIFT)
 (_SHIFT_1, _TIMES_1), (_SHIFT_2, _TIMES_2) = np.array(ROUNDS, np.uint64)
 _MAGNITUDE, _INFINITY, _MINUS_INFINITY = np.uint32(0x7FFFFFFF), np.uint32(0x7F800000), np.uint32(0xFF800000)
-_PRINT_BYTES, _FIELDS = RAW.itemsize, len(Source._fields)
-_ADDRESS, _ROWS, _PAGE, _BLOCK_STRIDE, _ROW_STRIDE, _OUTER, _OUTER_STRIDE, _INNER, _INNER_STRIDE = range(9)
-_FIRST, _MASKED, _COLUMN, _HELD_AT, _PLACE = range(9, _FIELDS)
+_FINGERPRINT_BYTES, _FIELDS = RAW.itemsize, len(TensorDesc._fields)
+_ADDRESS, _ROWS, _BLOCK_SIZE, _BLOCK_STRIDE, _ROW_STRIDE, _OUTER, _OUTER_STRIDE, _INNER, _INNER_STRIDE = range(9)
+_FIRST, _MASKED, _COLUMN, _HELD_AT, _HASH_COLUMN = range(9, _FIELDS)
 
 
-def print_tensor(tensor: Tensor, source: Source, targets: Targets, way: int, rows: int) -> None:
-    _print_one(tuple(source), _words(tensor.dtype), targets.addresses, way)
+def fingerprint_tensor(tensor: Tensor, desc: TensorDesc, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
+    _fingerprint_one(tuple(desc), _words(tensor.dtype), outputs.addresses, row_kind)
 
 
-def print_table(table: Table, index: Tensor, targets: Targets, way: int, rows: int) -> None:
-    where = table.address, len(table.sources), index.data_ptr()
-    _print_many(where, _words(table.dtype), targets.addresses, way)
+def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
+    where = table.address, len(table.descs), index.data_ptr()
+    _fingerprint_many(where, _words(table.dtype), outputs.addresses, row_kind)
 
 
-def hash_table(table: Table, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    where = table.address, len(table.sources), index.data_ptr()
+def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+    where = table.address, len(table.descs), index.data_ptr()
     _hash_many(where, index.numel(), table.dtype.itemsize, out.data_ptr() + start, columns)
 
 
@@ -76,31 +79,31 @@ _pointer = intrinsic(_as_pointer)
 
 
 @_compiled
-def _finalise(x: Any) -> Any:
+def _finalize(x: Any) -> Any:
     x = (x ^ (x >> _SHIFT_1)) * _TIMES_1
     x = (x ^ (x >> _SHIFT_2)) * _TIMES_2
     return x ^ (x >> _LAST_SHIFT)
 
 
 @_compiled
-def _copy(source: Any, stride: int, target: Any) -> None:
+def _copy(desc: Any, stride: int, target: Any) -> None:
     if stride == 1:
         for i in range(len(target)):
-            target[i] = source[i]
+            target[i] = desc[i]
     else:
         for i in range(len(target)):
-            target[i] = source[i * stride]
+            target[i] = desc[i * stride]
 
 
 @_compiled
-def _load(source: Any, row: int, size: int, start: int, words: Any) -> None:
+def _load(desc: Any, row: int, size: int, start: int, words: Any) -> None:
     """Fills `words` with a row's elements from `start` on."""
-    base = row // source[_PAGE] * source[_BLOCK_STRIDE] + row % source[_PAGE] * source[_ROW_STRIDE]
-    inner, stride, done = source[_INNER], source[_INNER_STRIDE], 0
+    base = row // desc[_BLOCK_SIZE] * desc[_BLOCK_STRIDE] + row % desc[_BLOCK_SIZE] * desc[_ROW_STRIDE]
+    inner, stride, done = desc[_INNER], desc[_INNER_STRIDE], 0
     while done < len(words):
         piece, offset = divmod(start + done, inner)
         part = words[done : done + inner - offset]
-        at = _pointer(source[_ADDRESS] + (base + piece * source[_OUTER_STRIDE] + offset * stride) * size)
+        at = _pointer(desc[_ADDRESS] + (base + piece * desc[_OUTER_STRIDE] + offset * stride) * size)
         span = (len(part) - 1) * stride + 1
         if size == 2:
             _copy(numba.carray(at, span, np.uint16), stride, part)
@@ -130,7 +133,7 @@ def _hash(words: Any, first: int) -> Any:
     total, salt = np.uint64(0), np.uint64(first) * _GAMMA
     for i in range(len(words)):
         salt += _GAMMA
-        total += _finalise(words[i] + salt)
+        total += _finalize(words[i] + salt)
     return total
 
 
@@ -170,7 +173,7 @@ def _sketch(values: Any, first: int, masked: bool, signs: Any, totals: Any) -> N
     peak, squares, salt = np.uint32(top).view(np.float32), np.float32(0), np.uint64(first) * _GAMMA
     for i in range(len(values)):
         salt += _GAMMA
-        signs[i] = _finalise(salt)
+        signs[i] = _finalize(salt)
     for i in range(len(values)):
         values[i] /= peak  # so that float32 neither overflows nor vanishes
         squares += values[i] * values[i]
@@ -184,32 +187,32 @@ def _sketch(values: Any, first: int, masked: bool, signs: Any, totals: Any) -> N
 
 
 @_compiled
-def _print(source: Any, index: Any, word: Any, targets: Any, way: int) -> None:
-    (size, kind, looked_up), (order_at, prints, columns, vectors, room) = word, targets
-    head = numba.carray(_pointer(order_at), (ORDER_HEAD, 4), np.int64)
-    order = numba.carray(_pointer(order_at), (ORDER_HEAD + head[1, 0], 4), np.int64)[ORDER_HEAD:]
-    if not index and head[0, way] != source[_ROWS]:
+def _fingerprint_row(desc: Any, index: Any, word: Any, outputs: Any, row_kind: int) -> None:
+    (size, kind, looked_up), (row_map_at, fingerprints, columns, vectors, room) = word, outputs
+    head = numba.carray(_pointer(row_map_at), (ROW_MAP_HEAD, 4), np.int64)
+    row_map = numba.carray(_pointer(row_map_at), (ROW_MAP_HEAD + head[1, 0], 4), np.int64)[ROW_MAP_HEAD:]
+    if not index and head[0, row_kind] != desc[_ROWS]:
         return
-    width, held = source[_OUTER] * source[_INNER], head[0, HELD]
-    fits = (source[_HELD_AT] + width * size) * held <= room
+    width, held = desc[_OUTER] * desc[_INNER], head[0, HELD]
+    fits = (desc[_HELD_AT] + width * size) * held <= room
     words, values, signs = np.empty(_CHUNK, np.uint64), np.empty(_CHUNK, np.float32), np.empty(_CHUNK, np.uint32)
     totals = np.empty(3 + SUMS, np.float64)
-    for place in range(len(order)):
-        row = order[place, way]
+    for place in range(len(row_map)):
+        row = row_map[place, row_kind]
         if index and row >= 0:
             row = numba.carray(_pointer(index + 8 * row), 1, np.int64)[0]
-        if not 0 <= row < source[_ROWS]:
+        if not 0 <= row < desc[_ROWS]:
             continue
         total, totals[:] = np.uint64(0), 0
         for start in range(0, width, _CHUNK):
             chunk = words[: width - start]
-            _load(source, row, size, start, chunk)
-            total += _hash(chunk, source[_FIRST] + start)
-            if fits and order[place, HELD] >= 0:
-                _store(chunk, size, vectors + source[_HELD_AT] * held + (order[place, HELD] * width + start) * size)
+            _load(desc, row, size, start, chunk)
+            total += _hash(chunk, desc[_FIRST] + start)
+            if fits and row_map[place, HELD] >= 0:
+                _store(chunk, size, vectors + desc[_HELD_AT] * held + (row_map[place, HELD] * width + start) * size)
             _decode(chunk, kind, looked_up, values[: len(chunk)])
-            _sketch(values[: len(chunk)], source[_FIRST] + start, source[_MASKED] != 0, signs, totals)
-        at = _pointer(prints + (place * columns + source[_COLUMN]) * _PRINT_BYTES)
+            _sketch(values[: len(chunk)], desc[_FIRST] + start, desc[_MASKED] != 0, signs, totals)
+        at = _pointer(fingerprints + (place * columns + desc[_COLUMN]) * _FINGERPRINT_BYTES)
         numba.carray(at, 1, np.uint64)[0] = total if total else np.uint64(1)
         out, peak = numba.carray(at, 2 * RAW_WORDS, np.float32)[2:], totals[1] if totals[1] else 1.0
         out[0], out[1], out[2], out[3 + SUMS] = totals[0], totals[1], np.sqrt(totals[2]) / peak, 0
@@ -218,34 +221,34 @@ def _print(source: Any, index: Any, word: Any, targets: Any, way: int) -> None:
 
 
 @_compiled
-def _print_one(fields: Any, word: Any, targets: Any, way: int) -> None:
-    source = np.empty(_FIELDS, np.int64)
+def _fingerprint_one(fields: Any, word: Any, outputs: Any, row_kind: int) -> None:
+    desc = np.empty(_FIELDS, np.int64)
     for i in range(_FIELDS):
-        source[i] = fields[i]
-    _print(source, np.int64(0), word, targets, way)
+        desc[i] = fields[i]
+    _fingerprint_row(desc, np.int64(0), word, outputs, row_kind)
 
 
 @_compiled
-def _print_many(where: Any, word: Any, targets: Any, way: int) -> None:
-    sources = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
-    for i in range(len(sources)):
-        _print(sources[i], where[2], word, targets, way)
+def _fingerprint_many(where: Any, word: Any, outputs: Any, row_kind: int) -> None:
+    descs = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
+    for i in range(len(descs)):
+        _fingerprint_row(descs[i], where[2], word, outputs, row_kind)
 
 
 @_compiled
 def _hash_many(where: Any, rows: int, size: int, out: int, columns: int) -> None:
-    sources = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
+    descs = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
     index = numba.carray(_pointer(where[2]), rows, np.int64)
     hashes = numba.carray(_pointer(out), (rows, columns), np.uint32)
     words = np.empty(_CHUNK, np.uint64)
-    for i in range(len(sources)):
-        source = sources[i]
-        width = source[_OUTER] * source[_INNER]
+    for i in range(len(descs)):
+        desc = descs[i]
+        width = desc[_OUTER] * desc[_INNER]
         for place in range(rows):
             total = np.uint64(0)
-            if 0 <= index[place] < source[_ROWS]:
+            if 0 <= index[place] < desc[_ROWS]:
                 for start in range(0, width, _CHUNK):
-                    _load(source, index[place], size, start, words[: width - start])
-                    total += _hash(words[: width - start], source[_FIRST] + start)
+                    _load(desc, index[place], size, start, words[: width - start])
+                    total += _hash(words[: width - start], desc[_FIRST] + start)
                 total = total if total else np.uint64(1)
-            hashes[place, source[_PLACE]] = total
+            hashes[place, desc[_HASH_COLUMN]] = total

@@ -1,6 +1,6 @@
-"""The kernel for GPUs, in Triton. One program takes one row of one source.
+"""The kernel for GPUs, in Triton. One program takes one row of one tensor.
 
-No argument is specialised, so that a dtype's three kernels, compiled in warm-up, serve every later shape.
+No argument is specialized, so that a dtype's three kernels, compiled in warm-up, serve every later shape.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
@@ -13,40 +13,44 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import mixing, prints
-from . import sources
-from .sources import Source, Table, Targets, kind_of, values_of
+from tapreport.tap.format import fingerprints, hashing
 
+from . import descs
+from .descs import DescTable, OutputBuffers, TensorDesc, kind_of, values_of
+
+BACKEND = "triton"
 WARPS = 8
 _BLOCK = tl.constexpr(512)
-_SUMS, _PRINT_BYTES = tl.constexpr(prints.SUMS), tl.constexpr(prints.RAW.itemsize)
-_GAMMA, _LAST_SHIFT = tl.constexpr(mixing.GAMMA), tl.constexpr(mixing.LAST_SHIFT)
-_SHIFT_1, _TIMES_1, _SHIFT_2, _TIMES_2 = (tl.constexpr(number) for pair in mixing.ROUNDS for number in pair)
-_FIELDS, _HEAD, _HELD = map(tl.constexpr, (len(Source._fields), sources.ORDER_HEAD, sources.HELD))
-_BFLOAT16, _FLOAT16, _FLOAT32 = map(tl.constexpr, (sources.BFLOAT16, sources.FLOAT16, sources.FLOAT32))
-_FLOAT64, _INT32, _INT64 = map(tl.constexpr, (sources.FLOAT64, sources.INT32, sources.INT64))
+_SUMS, _FINGERPRINT_BYTES = tl.constexpr(fingerprints.SUMS), tl.constexpr(fingerprints.RAW.itemsize)
+_GAMMA, _LAST_SHIFT = tl.constexpr(hashing.GAMMA), tl.constexpr(hashing.LAST_SHIFT)
+_SHIFT_1, _TIMES_1, _SHIFT_2, _TIMES_2 = (tl.constexpr(number) for pair in hashing.ROUNDS for number in pair)
+_FIELDS, _HEAD, _HELD = map(tl.constexpr, (len(TensorDesc._fields), descs.ROW_MAP_HEAD, descs.HELD))
+_BFLOAT16, _FLOAT16, _FLOAT32 = map(tl.constexpr, (descs.BFLOAT16, descs.FLOAT16, descs.FLOAT32))
+_FLOAT64, _INT32, _INT64 = map(tl.constexpr, (descs.FLOAT64, descs.INT32, descs.INT64))
 _WORDS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
 
 
-def print_tensor(tensor: Tensor, source: Source, targets: Targets, way: int, rows: int) -> None:
-    print_one[(rows,)](*source[:-1], *_targets(targets, tensor), way, **constants(tensor.dtype), num_warps=WARPS)
+def fingerprint_tensor(tensor: Tensor, desc: TensorDesc, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
+    fingerprint_one[(rows,)](
+        *desc[:-1], *_outputs(outputs, tensor), row_kind, **constants(tensor.dtype), num_warps=WARPS
+    )
 
 
-def print_table(table: Table, index: Tensor, targets: Targets, way: int, rows: int) -> None:
-    where = table.address, index.data_ptr(), *_targets(targets, table.views[0])
-    print_many[(rows, len(table.sources))](*where, way, **constants(table.dtype), num_warps=WARPS)
+def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
+    where = table.address, index.data_ptr(), *_outputs(outputs, table.views[0])
+    fingerprint_many[(rows, len(table.descs))](*where, row_kind, **constants(table.dtype), num_warps=WARPS)
 
 
-def hash_table(table: Table, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
     where = table.address, index.data_ptr(), out.data_ptr() + start, columns
-    hash_many[(index.numel(), len(table.sources))](*where, WORD=_WORDS[table.dtype.itemsize], num_warps=WARPS // 2)
+    hash_many[(index.numel(), len(table.descs))](*where, WORD=_WORDS[table.dtype.itemsize], num_warps=WARPS // 2)
 
 
 def constants(dtype: torch.dtype) -> dict[str, Any]:
     return {"WORD": _WORDS[dtype.itemsize], "KIND": kind_of(dtype)}
 
 
-def _targets(to: Targets, like: Tensor) -> tuple[int, ...]:
+def _outputs(to: OutputBuffers, like: Tensor) -> tuple[int, ...]:
     return *to.addresses, values_of(like.dtype, like.device).data_ptr()
 
 
@@ -61,7 +65,7 @@ def _at(address, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _finalise(x):
+def _finalize(x):
     x = (x ^ (x >> _SHIFT_1)) * _TIMES_1
     x = (x ^ (x >> _SHIFT_2)) * _TIMES_2
     return x ^ (x >> _LAST_SHIFT)
@@ -73,14 +77,14 @@ def _salts(indices):
 
 
 @triton.jit
-def _row(source, row, WORD: tl.constexpr):
-    address, _, page, block_stride, row_stride = source[0], source[1], source[2], source[3], source[4]
-    return _at(address, WORD) + (row // page * block_stride + row % page * row_stride)
+def _row(desc, row, WORD: tl.constexpr):
+    address, _, block_size, block_stride, row_stride = desc[0], desc[1], desc[2], desc[3], desc[4]
+    return _at(address, WORD) + (row // block_size * block_stride + row % block_size * row_stride)
 
 
 @triton.jit
-def _load(source, base, i, inside):
-    outer_stride, inner, inner_stride = source[6], source[7].to(tl.int32), source[8]
+def _load(desc, base, i, inside):
+    outer_stride, inner, inner_stride = desc[6], desc[7].to(tl.int32), desc[8]
     return tl.load(
         base + ((i // inner).to(tl.int64) * outer_stride + (i % inner).to(tl.int64) * inner_stride), inside, 0
     )
@@ -112,22 +116,22 @@ def _total(hashes):
 
 
 @triton.jit
-def _print(source, row, place, targets, WORD: tl.constexpr, KIND: tl.constexpr):
+def _fingerprint_row(desc, row, place, outputs, WORD: tl.constexpr, KIND: tl.constexpr):
     """Two passes, as the sums are in units of the peak."""
-    first, masked, column, held_at = source[9], source[10], source[11], source[12]
-    order, records, columns, vectors, room, values = targets
-    width, size = (source[5] * source[7]).to(tl.int32), WORD.primitive_bitwidth // 8
-    held, slot = tl.load(_at(order, tl.int64) + _HELD), tl.load(_at(order, tl.int64) + (_HEAD + place) * 4 + _HELD)
+    first, masked, column, held_at = desc[9], desc[10], desc[11], desc[12]
+    row_map, records, columns, vectors, room, values = outputs
+    width, size = (desc[5] * desc[7]).to(tl.int32), WORD.primitive_bitwidth // 8
+    held, slot = tl.load(_at(row_map, tl.int64) + _HELD), tl.load(_at(row_map, tl.int64) + (_HEAD + place) * 4 + _HELD)
     kept_width = tl.where((slot >= 0) & ((held_at + width.to(tl.int64) * size) * held <= room), width, 0)
     kept = _at(vectors + held_at * held, WORD) + slot * width
-    base = _row(source, row, WORD)
+    base = _row(desc, row, WORD)
 
     hashes, bad, peaks = tl.zeros([_BLOCK], tl.uint64), tl.zeros([_BLOCK], tl.int32), tl.zeros([_BLOCK], tl.float32)
     for start in range(0, width, _BLOCK):
         i = start + tl.arange(0, _BLOCK)
-        words = _load(source, base, i, i < width)
+        words = _load(desc, base, i, i < width)
         tl.store(kept + i, words, i < kept_width)
-        hashes += tl.where(i < width, _finalise(words.to(tl.uint64) + _salts(first + i)), 0)
+        hashes += tl.where(i < width, _finalize(words.to(tl.uint64) + _salts(first + i)), 0)
         numbers = tl.where(i < width, _decode(words, values, KIND), 0.0)
         finite = tl.abs(numbers) < float("inf")
         bad += tl.where(finite, 0, tl.where(numbers == float("-inf"), 1 - masked.to(tl.int32), 1))
@@ -138,13 +142,13 @@ def _print(source, row, place, targets, WORD: tl.constexpr, KIND: tl.constexpr):
     squares, sums = tl.zeros([_BLOCK], tl.float32), tl.zeros([_SUMS, _BLOCK], tl.float32)
     for start in range(0, width, _BLOCK):
         i = start + tl.arange(0, _BLOCK)
-        numbers = tl.where(i < width, _decode(_load(source, base, i, i < width), values, KIND), 0.0)
+        numbers = tl.where(i < width, _decode(_load(desc, base, i, i < width), values, KIND), 0.0)
         numbers = tl.div_rn(tl.where(tl.abs(numbers) < float("inf"), numbers, 0.0), tl.where(peak == 0, 1.0, peak))
-        signs = _finalise(_salts(first + i)).to(tl.int32)
+        signs = _finalize(_salts(first + i)).to(tl.int32)
         squares += numbers * numbers
         sums += tl.where(((signs[None, :] >> j[:, None]) & 1) == 0, numbers[None, :], -numbers[None, :])
 
-    record = records + (place * columns + column) * _PRINT_BYTES
+    record = records + (place * columns + column) * _FINGERPRINT_BYTES
     tl.store(_at(record, tl.uint64), _total(hashes))
     floats = _at(record, tl.float32) + 2
     tl.store(floats, tl.sum(bad, 0).to(tl.float32))
@@ -154,7 +158,7 @@ def _print(source, row, place, targets, WORD: tl.constexpr, KIND: tl.constexpr):
 
 
 @triton.jit
-def _source(table, number):
+def _desc(table, number):
     at = _at(table, tl.int64) + number * _FIELDS
     shape = (tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
     row = (tl.load(at + 5), tl.load(at + 6), tl.load(at + 7), tl.load(at + 8))
@@ -162,16 +166,16 @@ def _source(table, number):
 
 
 @triton.jit
-def _ordered(order, place, way):
-    head = _at(order, tl.int64)
-    return tl.load(head + (_HEAD + place) * 4 + way, place < tl.load(head + 4), -1)
+def _mapped(row_map, place, row_kind):
+    head = _at(row_map, tl.int64)
+    return tl.load(head + (_HEAD + place) * 4 + row_kind, place < tl.load(head + 4), -1)
 
 
 @_kernel
-def print_one(
+def fingerprint_one(
     address: tl.int64,
     rows: tl.int64,
-    page: tl.int64,
+    block_size: tl.int64,
     block_stride: tl.int64,
     row_stride: tl.int64,
     outer: tl.int64,
@@ -182,54 +186,54 @@ def print_one(
     masked: tl.int64,
     column: tl.int64,
     held_at: tl.int64,
-    order: tl.int64,
+    row_map: tl.int64,
     records: tl.int64,
     columns: tl.int64,
     vectors: tl.int64,
     room: tl.int64,
     values: tl.int64,
-    way: tl.int64,
+    row_kind: tl.int64,
     WORD: tl.constexpr,
     KIND: tl.constexpr,
 ):
     place = tl.program_id(0).to(tl.int64)
-    row = _ordered(order, place, way)
-    if (row >= 0) & (row < rows) & (tl.load(_at(order, tl.int64) + way) == rows):
-        shape = (address, rows, page, block_stride, row_stride, outer, outer_stride, inner, inner_stride)
-        targets = (order, records, columns, vectors, room, values)
-        _print(shape + (first, masked, column, held_at), row, place, targets, WORD, KIND)  # noqa: RUF005
+    row = _mapped(row_map, place, row_kind)
+    if (row >= 0) & (row < rows) & (tl.load(_at(row_map, tl.int64) + row_kind) == rows):
+        shape = (address, rows, block_size, block_stride, row_stride, outer, outer_stride, inner, inner_stride)
+        outputs = (row_map, records, columns, vectors, room, values)
+        _fingerprint_row(shape + (first, masked, column, held_at), row, place, outputs, WORD, KIND)  # noqa: RUF005
 
 
 @_kernel
-def print_many(
+def fingerprint_many(
     table: tl.int64,
     index: tl.int64,
-    order: tl.int64,
+    row_map: tl.int64,
     records: tl.int64,
     columns: tl.int64,
     vectors: tl.int64,
     room: tl.int64,
     values: tl.int64,
-    way: tl.int64,
+    row_kind: tl.int64,
     WORD: tl.constexpr,
     KIND: tl.constexpr,
 ):
-    place, source = tl.program_id(0).to(tl.int64), _source(table, tl.program_id(1))
-    entry = _ordered(order, place, way)
+    place, desc = tl.program_id(0).to(tl.int64), _desc(table, tl.program_id(1))
+    entry = _mapped(row_map, place, row_kind)
     row = tl.load(_at(index, tl.int64) + entry, entry >= 0, -1)
-    if (row >= 0) & (row < source[1]):
-        _print(source, row, place, (order, records, columns, vectors, room, values), WORD, KIND)
+    if (row >= 0) & (row < desc[1]):
+        _fingerprint_row(desc, row, place, (row_map, records, columns, vectors, room, values), WORD, KIND)
 
 
 @_kernel
 def hash_many(table: tl.int64, index: tl.int64, out: tl.int64, columns: tl.int64, WORD: tl.constexpr):
-    place, source = tl.program_id(0).to(tl.int64), _source(table, tl.program_id(1))
+    place, desc = tl.program_id(0).to(tl.int64), _desc(table, tl.program_id(1))
     row = tl.load(_at(index, tl.int64) + place)
-    there = (row >= 0) & (row < source[1])
-    width, base = tl.where(there, source[5] * source[7], 0).to(tl.int32), _row(source, row, WORD)
+    there = (row >= 0) & (row < desc[1])
+    width, base = tl.where(there, desc[5] * desc[7], 0).to(tl.int32), _row(desc, row, WORD)
     hashes = tl.zeros([_BLOCK], tl.uint64)
     for start in range(0, width, _BLOCK):
         i = start + tl.arange(0, _BLOCK)
-        words = _load(source, base, i, i < width)
-        hashes += tl.where(i < width, _finalise(words.to(tl.uint64) + _salts(source[9] + i)), 0)
-    tl.store(_at(out, tl.uint32) + place * columns + source[13], tl.where(there, _total(hashes), 0).to(tl.uint32))
+        words = _load(desc, base, i, i < width)
+        hashes += tl.where(i < width, _finalize(words.to(tl.uint64) + _salts(desc[9] + i)), 0)
+    tl.store(_at(out, tl.uint32) + place * columns + desc[13], tl.where(there, _total(hashes), 0).to(tl.uint32))

@@ -1,4 +1,4 @@
-"""The reference, in plain torch. It reads the order on the host, so it is no use to a server on a GPU."""
+"""The reference, in plain torch. It reads the row map on the host, so it is no use to a server on a GPU."""
 
 from functools import lru_cache
 
@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..mixing import LAST_SHIFT, ROUNDS, finalise, salts
-from ..prints import RAW, RAW_WORDS, SUMS
-from .sources import HELD, ORDER_HEAD, WORDS, Source, Table, Targets, as_floats
+from tapreport.tap.format.fingerprints import RAW, RAW_WORDS, SUMS
+from tapreport.tap.format.hashing import LAST_SHIFT, ROUNDS, finalize, salts
 
+from .descs import HELD, ROW_MAP_HEAD, WORDS, DescTable, OutputBuffers, TensorDesc, as_floats
+
+BACKEND = "torch"
 # Bounds the temporaries: about 40 bytes an element.
 CHUNK_ELEMENTS = 1 << 20
 
@@ -21,53 +23,53 @@ def fingerprint(rows: Tensor, first: int = 0, masked: bool = False) -> Tensor:
     return torch.cat([torch.cat([_hash(x, added), _sketch(x, signs, masked)], 1) for x in chunks])
 
 
-def print_tensor(tensor: Tensor, source: Source, targets: Targets, way: int, rows: int) -> None:
-    if targets.order[0, way] == source.rows:
-        _print(tensor, source, torch.arange(source.rows, device=tensor.device), targets, way)
+def fingerprint_tensor(tensor: Tensor, desc: TensorDesc, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
+    if outputs.row_map[0, row_kind] == desc.rows:
+        _fingerprint_row(tensor, desc, torch.arange(desc.rows, device=tensor.device), outputs, row_kind)
 
 
-def print_table(table: Table, index: Tensor, targets: Targets, way: int, rows: int) -> None:
-    for view, source in zip(table.views, table.sources, strict=True):
-        _print(view, source, index.flatten(), targets, way)
+def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
+    for view, desc in zip(table.views, table.descs, strict=True):
+        _fingerprint_row(view, desc, index.flatten(), outputs, row_kind)
 
 
-def hash_table(table: Table, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
     index = index.flatten()
     hashes = out[start : start + index.numel() * columns * 4].view(torch.int32).view(-1, columns)
-    for view, source in zip(table.views, table.sources, strict=True):
-        there = (index >= 0) & (index < source.rows)
-        added = _tables(source.outer * source.inner, source.first, view.device)[0]
-        hashes[:, source.place] = 0
-        hashes[there, source.place] = _hash(_gather(view, source, index[there]), added)[:, 0].int()
+    for view, desc in zip(table.views, table.descs, strict=True):
+        there = (index >= 0) & (index < desc.rows)
+        added = _tables(desc.outer * desc.inner, desc.first, view.device)[0]
+        hashes[:, desc.hash_column] = 0
+        hashes[there, desc.hash_column] = _hash(_gather(view, desc, index[there]), added)[:, 0].int()
 
 
-def _print(tensor: Tensor, source: Source, index: Tensor, targets: Targets, way: int) -> None:
-    count, held = int(targets.order[1, 0]), int(targets.order[0, HELD])
-    entries = targets.order[ORDER_HEAD : ORDER_HEAD + count]
-    places = (entries[:, way] >= 0).nonzero()[:, 0]
-    picked = index[entries[places, way]]
-    there = (picked >= 0) & (picked < source.rows)
-    places, rows = places[there], _gather(tensor, source, picked[there])
-    prints = targets.prints[: count * targets.columns * RAW.itemsize].view(torch.int64)
-    prints = prints.view(count, targets.columns, RAW_WORDS)
-    prints[places, source.column] = fingerprint(rows, source.first, bool(source.masked))
+def _fingerprint_row(tensor: Tensor, desc: TensorDesc, index: Tensor, outputs: OutputBuffers, row_kind: int) -> None:
+    count, held = int(outputs.row_map[1, 0]), int(outputs.row_map[0, HELD])
+    entries = outputs.row_map[ROW_MAP_HEAD : ROW_MAP_HEAD + count]
+    places = (entries[:, row_kind] >= 0).nonzero()[:, 0]
+    picked = index[entries[places, row_kind]]
+    there = (picked >= 0) & (picked < desc.rows)
+    places, rows = places[there], _gather(tensor, desc, picked[there])
+    fingerprints = outputs.fingerprints[: count * outputs.columns * RAW.itemsize].view(torch.int64)
+    fingerprints = fingerprints.view(count, outputs.columns, RAW_WORDS)
+    fingerprints[places, desc.column] = fingerprint(rows, desc.first, bool(desc.masked))
     size, slots = rows.shape[1] * rows.element_size(), entries[places, HELD]
-    if held and (source.held_at + size) * held <= len(targets.vectors):
-        vectors = targets.vectors[source.held_at * held :][: size * held].view(held, size)
+    if held and (desc.held_at + size) * held <= len(outputs.vectors):
+        vectors = outputs.vectors[desc.held_at * held :][: size * held].view(held, size)
         vectors[slots[slots >= 0]] = rows.view(torch.uint8)[slots >= 0]
 
 
-def _gather(tensor: Tensor, source: Source, index: Tensor) -> Tensor:
-    shape = source.rows // source.page, source.page, source.outer, source.inner
-    strides = source.block_stride, source.row_stride, source.outer_stride, source.inner_stride
+def _gather(tensor: Tensor, desc: TensorDesc, index: Tensor) -> Tensor:
+    shape = desc.rows // desc.block_size, desc.block_size, desc.outer, desc.inner
+    strides = desc.block_stride, desc.row_stride, desc.outer_stride, desc.inner_stride
     words = tensor.view(WORDS[tensor.element_size()]).as_strided(shape, strides)
-    return words[index // source.page, index % source.page].flatten(1).contiguous().view(tensor.dtype)
+    return words[index // desc.block_size, index % desc.block_size].flatten(1).contiguous().view(tensor.dtype)
 
 
 @lru_cache(64)
 def _tables(width: int, first: int, device: torch.device) -> tuple[Tensor, Tensor]:
     added = salts(np.arange(first, first + width))
-    bits = finalise(added)[:, None] >> np.arange(SUMS, dtype=np.uint64) & np.uint64(1)
+    bits = finalize(added)[:, None] >> np.arange(SUMS, dtype=np.uint64) & np.uint64(1)
     signs = 1 - 2 * bits.astype(np.float32)
     return torch.from_numpy(added.view(np.int64)).to(device), torch.from_numpy(signs).to(device)
 

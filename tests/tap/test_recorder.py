@@ -8,11 +8,12 @@ import time
 import pytest
 import torch
 
-from tapreport.tap import writer
-from tapreport.tap.channel import Channel
-from tapreport.tap.folder import prepare
+from tapreport.tap.capture import step_buffer
+from tapreport.tap.capture.ring import D2HRing
+from tapreport.tap.format.step_range import StepRange
 from tapreport.tap.settings import SettingError
-from tapreport.tap.steps import StepRange
+from tapreport.tap.writer import writer
+from tapreport.tap.writer.segments import prepare_folder
 from tests.toy import TWINS, Ask, Toy, header, record, scale
 
 
@@ -55,10 +56,11 @@ def test_rows_and_req_limit_fingerprints_but_not_tokens(tap):
     assert len(first["tokens"]) == 12
 
 
-def test_a_full_ring_drops_steps_and_says_so(tap, toy, monkeypatch, report):
+def test_a_full_ring_drops_steps_and_says_so(tap, monkeypatch, report):
     go, assemble = threading.Event(), writer.assemble
     monkeypatch.setattr(writer, "assemble", lambda *args: go.wait() and assemble(*args))
-    toy.recorder.capture._numbers = Channel(torch.device("cpu"), 1 << 16, 12_000)
+    monkeypatch.setattr(step_buffer, "D2HRing", lambda device, *sizes: D2HRing(device, 1 << 16, 12_000))
+    toy = Toy(tap)
     for step in range(1, 8):
         toy.step(TWINS, step)
     go.set()
@@ -154,10 +156,10 @@ def test_dumps_beyond_the_budget_are_a_note(tap, report):
 
 
 def test_the_folder_is_private_and_a_bad_one_is_named(tap):
-    assert prepare(tap).stat().st_mode & 0o777 == 0o700
+    assert prepare_folder(tap).stat().st_mode & 0o777 == 0o700
     (tap / "file").touch()
     with pytest.raises(SettingError, match="VLLM_TAP_DIR"):
-        prepare(tap / "file")
+        prepare_folder(tap / "file")
 
 
 def test_steps_without_any_fingerprint(tap, report):

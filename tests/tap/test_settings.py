@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tapreport.tap.format.step_range import StepRange
 from tapreport.tap.settings import VARIABLES, SettingError, Settings, read_settings
-from tapreport.tap.steps import StepRange
 
 
 @pytest.mark.parametrize("value", ["", "0", "off", " OFF ", "false"])

@@ -1,5 +1,5 @@
 """The cache ledger's events as findings, and its counts as coverage."""
 
-from .check import Cache
+from .check import CacheCheck
 
-__all__ = ["Cache"]
+__all__ = ["CacheCheck"]

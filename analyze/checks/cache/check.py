@@ -1,52 +1,45 @@
-"""The recorder has done the comparing. This joins what its ranks say, and adds up what they looked at."""
+"""The recorder has done the comparing. This merges its ranks' events, and adds up their counts."""
 
 from collections import Counter, defaultdict
 
-from ....tap.events import Audit, Event
-from ....tap.record import Step
-from ...asides import Aside
-from ...findings import INPUTS, Coverage
-from ...phrases import count
-from ...stream import Moment
-from ..base import Check, Context
+from tapreport.analyze.checks.base import Check, Context
+from tapreport.analyze.reader.stream import StepGroup
+from tapreport.analyze.result.finding import Coverage
+from tapreport.analyze.result.phrases import count
+from tapreport.tap.format.audit import AuditRecord, Event
+from tapreport.tap.format.records import Step
+
 from .wording import explain
 
-# All of these come before a step's forward pass. A slot explains a table, and either explains a changed row.
-_ORDER = ("slot_shared", "bad_slot", "stale_block_table", "wrong_prefix")
-_LIFT = "VLLM_TAP_AUDIT_MB=all lifts the budget"
+_LIFT = "VLLM_TAP_AUDIT_MB=all removes the limit"
 
 
-class Cache(Check[Step]):
-    ASIDES = ("audit",)
-
+class CacheCheck(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
         super().__init__(context)
         self._totals: dict[int, Counter[str]] = defaultdict(Counter)
         self._waiting: dict[int, int] = {}
         self._pending: dict[object, tuple[Event, int, list[int]]] = {}
-        self._places = {checkpoint.name: place for place, checkpoint in enumerate(context.order.checkpoints)}
+        self._indices = {
+            checkpoint.name: checkpoint_index for checkpoint_index, checkpoint in enumerate(context.order.checkpoints)
+        }
 
-    def see(self, moment: Moment[Step]) -> None:
+    def on_step(self, group: StepGroup[Step]) -> None:
         self.finish()
-        for rank, step in moment.records.items():
+        for rank, step in group.records.items():
             if step.audit:
                 self._add(rank, step.audit)
-                self._waiting[rank] = step.audit.audit.waiting
+                self._waiting[rank] = step.audit.counts.waiting
 
-    def see_aside(self, aside: Aside) -> None:
-        audit = aside.parse(Audit.from_json)
-        self._add(aside.rank, audit)
-        self._waiting[aside.rank] = max(
-            self._waiting.get(aside.rank, 0) - audit.audit.audited - audit.audit.unaudited, 0
-        )
+    def on_audit(self, rank: int, record: AuditRecord) -> None:
+        self._add(rank, record)
+        self._waiting[rank] = max(self._waiting.get(rank, 0) - record.counts.audited - record.counts.unaudited, 0)
 
     def finish(self) -> None:
         for event, seen, ranks in self._pending.values():
-            place = self._places.get(event.checkpoints[0]) if event.checkpoints else None
-            checkpoint = None if place is None else self.context.order.checkpoints[place]
-            turn = _ORDER.index(event.kind) if event.kind in _ORDER else len(_ORDER) + (place or 0) / 10_000
-            order = place - 0.5 if event.kind == "plan_mismatch" and place is not None else INPUTS - 0.3 + turn / 100
-            self.report(explain(event, seen, ranks, checkpoint), order)
+            checkpoint_index = self._indices.get(event.checkpoints[0]) if event.checkpoints else None
+            checkpoint = None if checkpoint_index is None else self.context.order.checkpoints[checkpoint_index]
+            self.report(explain(event, seen, ranks, checkpoint), checkpoint_index)
         self._pending.clear()
 
     def coverage(self) -> list[Coverage]:
@@ -55,32 +48,31 @@ class Cache(Check[Step]):
             return [Coverage("cache", False, reason="this tap has no cache ledger")]
         found = []
         if total["slots"]:
-            detail = (
-                f"{count(total['audited'], 'later read')} of {count(total['written'] + total['adopted'], 'cache row')}"
-            )
-            found.append(Coverage.of("cache", total["audited"], detail, f"no cache row was read again; {_LIFT}"))
+            tracked = count(total["written"] + total["adopted"], "KV cache row")
+            detail = f"{tracked}, re-checked {count(total['audited'], 'time')}"
+            found.append(Coverage.of("cache", total["audited"], detail, f"no KV cache row was re-checked; {_LIFT}"))
             detail = f"the slots of {count(total['slots'], 'row')}, and their block tables, against the scheduler's"
             found.append(Coverage("slots", True, total["slots"], detail=detail))
         for name, key, noun, detail in (
-            ("prefix", "hits", "row", "that prefix hits took over, against their writers' tokens"),
-            ("state", "states", "recurrent state", "against what their requests left"),
+            ("prefix", "hits", "row", "reused by prefix hits, against the tokens that they were computed for"),
+            ("state", "states", "recurrent state", "against what the step before wrote"),
             ("plan", "plans", "row", "of sparse attention, planned against valid"),
         ):
             if total[key]:
                 found.append(Coverage(name, True, total[key], detail=f"{count(total[key], noun)} {detail}"))
         waiting = self._sum({rank: Counter(rows=rows) for rank, rows in self._waiting.items()})["rows"]
         for name, rows, reason in (
-            ("cache rows", total["unaudited"], f"were let go unaudited; {_LIFT}"),
-            ("cache rows", waiting, "were still live, and not read again, in the last step"),
+            ("cache rows", total["unaudited"], f"were freed before they were re-checked; {_LIFT}"),
+            ("cache rows", waiting, "were still live in the last step, which did not re-check them"),
             ("prefix rows", total["foreign"], "in prefix hits have an unknown writer"),
         ):
             if rows:
                 found.append(Coverage(name, False, rows, reason=f"{count(rows, 'row')} {reason}"))
         return found
 
-    def _add(self, rank: int, audit: Audit) -> None:
+    def _add(self, rank: int, audit: AuditRecord) -> None:
         totals = self._totals[rank]
-        for name, number in vars(audit.audit).items():
+        for name, number in vars(audit.counts).items():
             if number:
                 totals[name] += number
         for event in audit.events:

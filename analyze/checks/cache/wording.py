@@ -2,31 +2,26 @@
 
 from collections.abc import Callable
 
-from ....tap.events import NOTES, Event
-from ....tap.record import Checkpoint
-from ...findings import Finding
-from ...phrases import listed, ranks_named
+from tapreport.analyze.checks.base import finding_of
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import listed, ranks_named
+from tapreport.tap.format.audit import Event
+from tapreport.tap.format.records import Checkpoint
 
 Words = tuple[str, str, str | None]  # title, message, next step
-_NO_CACHING = "serve with --no-enable-prefix-caching: if the tokens are then right, the cache's keys are at fault"
 
 
 def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | None) -> Finding:
     """`seen` is the step by whose end it had happened."""
     title, message, advice = _KINDS.get(event.kind, _unknown)(event, seen)
-    return Finding(
-        event.kind,
-        "note" if event.kind in NOTES else "fault",
+    return finding_of(
+        event,
         title,
         message + (f" Seen on {ranks_named(ranks)}." if len(ranks) > 1 else ""),
-        step=event.since,
         rank=ranks[0],
         ranks=ranks,
-        req=event.req,
-        pos=event.pos,
         layer=checkpoint.layer if checkpoint else None,
         checkpoint=checkpoint.name if checkpoint else None,
-        other_req=event.other_req,
         evidence=event.detail
         | {
             "steps": [event.since, seen],
@@ -52,12 +47,12 @@ def _kv_changed(event: Event, seen: int) -> Words:
     layers = listed(event.checkpoints, 4)
     message = f"The row of {event.req} at position {event.pos} (slot {event.slot}) changed in {layers}, {when}."
     if (writer := event.detail.get("writer")) not in (None, event.req):
-        message += f" Its page was written by {writer}."
+        message += f" Its block was written by {writer}."
     if event.detail.get("zeroed"):
         message += " It is now all zeros."
     elif event.other_req:
         message += f" It now equals the row at {_other(event)}."
-    narrow = "record with VLLM_TAP_AUDIT_MB=all to learn the very step" if event.since < seen else None
+    narrow = "record with VLLM_TAP_AUDIT_MB=all to find the exact step" if event.since < seen else None
     return "a cache row changed after it was written", message + _more_rows(event), narrow
 
 
@@ -93,17 +88,17 @@ def _wrong_prefix(event: Event, seen: int) -> Words:
         f"{event.req} took {event.detail.get('cached')} tokens from the prefix cache, but what it took at position "
         f"{event.pos} was computed for other tokens, media or adapter: {_other(event)}."
     )
-    return "a prefix hit on another prompt's pages", message + _more_rows(event), _NO_CACHING
+    return "a prefix hit on another prompt's blocks", message + _more_rows(event), None
 
 
 def _old_weights_prefix(event: Event, seen: int) -> Words:
-    message = f"{event.req} took over pages that {event.other_req} wrote before a weight update or an adapter's load."
-    return "a prefix hit on pages from older weights", message, "reset the prefix cache after an update to avoid this"
+    message = f"{event.req} reused blocks that {event.other_req} wrote before a weight update or an adapter's load."
+    return "a prefix hit on blocks from older weights", message, "reset the prefix cache after an update to avoid this"
 
 
 def _state_changed(event: Event, seen: int) -> Words:
     message = (
-        f"At position {event.pos}, {event.req} starts from another state than was left for it in step "
+        f"At position {event.pos}, {event.req} starts from a different state than the one written in step "
         f"{event.detail.get('left')}, in {listed(event.checkpoints, 4)}."
     )
     if event.other_req:

@@ -1,11 +1,10 @@
 """The table that the heat map and the strip share: lanes down the side, columns along an axis."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from ...findings import Finding
-from ...phrases import shortened
-from .markup import Markup, tag
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import shortened
 
 T = TypeVar("T")
 Span = tuple[int, int]
@@ -13,7 +12,28 @@ Cell = tuple[int, int]  # lane, column
 Look = tuple[str, str]  # a cell's class, and its tooltip
 
 _TICKS = 8
-_GLYPHS = {"first": "✕", "fault": "●"}
+
+
+class CellView(NamedTuple):
+    css: str
+    title: str
+    mark: str = ""  # the class of a cell that a finding links to
+    id: str = ""
+
+
+class GridView(NamedTuple):
+    id: str
+    axis: str
+    columns: int
+    ticks: list[tuple[int, int]]  # a number, and the columns that it spans
+    lanes: list[tuple[str, list[CellView]]]
+
+
+class ChartView(NamedTuple):
+    heading: str
+    caption: str
+    grid: GridView | None = None
+    legend: Mapping[str, str] = {}  # the meaning of each class
 
 
 class Lanes(Generic[T]):
@@ -39,40 +59,24 @@ class Grid:
             self._marks[cell] = "first" if first else finding.severity
         return f"#{self._id(cell)}"
 
-    def draw(self, look: Callable[[Cell], Look]) -> Markup:
-        rows = (
-            tag("tr", tag("th", shortened(label, 40), scope="row"), (self._cell((lane, c), look) for c in self._spans))
+    def view(self, look: Callable[[Cell], Look]) -> GridView:
+        firsts = [first for first, _ in self._spans.values()]
+        every = 1 if len(firsts) <= 2 * _TICKS else -(-len(firsts) // _TICKS)
+        ticks = [(firsts[i], len(firsts[i : i + every])) for i in range(0, len(firsts), every)]
+        lanes = [
+            (shortened(label, 40), [self._cell((lane, column), look) for column in self._spans])
             for lane, label in enumerate(self._labels)
-        )
-        widths = tag("colgroup", css="labels"), tag("colgroup", span=len(self._spans))
-        style = f"--columns:{len(self._spans)};--lanes:{len(self._labels)}"
-        table = tag("table", widths, tag("thead", self._ticks()), tag("tbody", rows), css="grid", style=style)
-        return tag("div", table, css="scroll", id=self._name)
+        ]
+        return GridView(self._name, self._axis, len(firsts), ticks, lanes)
 
     def _id(self, cell: Cell) -> str:
         return f"{self._name}-{cell[0]}-{cell[1]}"
 
-    def _cell(self, cell: Cell, look: Callable[[Cell], Look]) -> Markup:
+    def _cell(self, cell: Cell, look: Callable[[Cell], Look]) -> CellView:
         css, tooltip = look(cell)
         first, last = self._spans[cell[1]]
         where = f"{self._axis} {first}" if first == last else f"{self._axis}s {first}-{last}"
         if (mark := self._marks.get(cell)) is None:
-            return tag("td", css=css, title=tooltip and f"{where} · {tooltip}")
-        glyph = tag("b", _GLYPHS[mark]) if mark in _GLYPHS else None
+            return CellView(css, tooltip and f"{where} · {tooltip}")
         title = " · ".join(filter(None, [where, tooltip or self._labels[cell[0]], "first fault" * (mark == "first")]))
-        return tag("td", glyph, css=f"{css} at-{mark}".strip(), id=self._id(cell), title=title)
-
-    def _ticks(self) -> Markup:
-        firsts = [first for first, _ in self._spans.values()]
-        every = 1 if len(firsts) <= 2 * _TICKS else -(-len(firsts) // _TICKS)
-        ticks = (tag("th", str(firsts[i]), colspan=len(firsts[i : i + every])) for i in range(0, len(firsts), every))
-        return tag("tr", tag("th", self._axis), ticks)
-
-
-def legend(entries: Mapping[str, str]) -> Markup:
-    """`entries` gives each class its meaning."""
-    keys = (
-        tag("li", tag("span", tag("b", _GLYPHS.get(css.removeprefix("at-"))), css=f"swatch {css}"), meaning)
-        for css, meaning in entries.items()
-    )
-    return tag("ul", keys, css="legend")
+        return CellView(css, title, f"at-{mark}", self._id(cell))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from ...charts import Strip
-from ...findings import Finding
-from ...phrases import count
-from .grid import Cell, Grid, Lanes, Look, legend
-from .markup import Markup, tag
+from tapreport.analyze.result.charts import Strip
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import count
+
+from .grid import Cell, ChartView, Grid, Lanes, Look
 
 _MOST_LANES = 32
 # The gravest last.
@@ -34,11 +34,11 @@ class StripSection:
         cell = next(self._cells(finding), None)
         return cell and self._grid.link(cell, finding, first)
 
-    def draw(self) -> Markup:
-        heading = tag("h2", "Steps by rank")
+    def view(self) -> ChartView:
+        heading = "Steps by rank"
         if not self._spans:
-            return tag("section", heading, tag("p", "No step was read.", css="quiet"))
-        return tag("section", heading, self._grid.draw(self._look), legend(_MEANINGS))
+            return ChartView(heading, "No step was read.")
+        return ChartView(heading, "", self._grid.view(self._look), _MEANINGS)
 
     def _cells(self, finding: Finding) -> Iterator[Cell]:
         """The first is the finding's own."""

@@ -2,69 +2,65 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
+from typing import NamedTuple
 
-from ...findings import Finding
-from ...phrases import count, shortened
-from ...scratch import Timeline, Token
-from .content import Page
-from .markup import Content, Markup, fitted, tag
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import shortened
+from tapreport.analyze.result.timelines import Decode, Timeline, Timelines, Token
 
-MOST_REQUESTS = 12
+from .text import fitted
+
+_MOST_REQUESTS = 12
 _MOST_TOKENS = 160
 _PROMPT_TOKENS = 400  # at each end
 _FULL_BAR = 10.0  # logits
 _NEAR_TIE = 0.25
-_CAPTION = (
-    "The bar is the gap between the two best logits, and is full at 10. A short, striped one is a near tie. "
-    "A box marks the token of a row that a fault names."
-)
 
 
-def draw_timelines(page: Page, findings: Sequence[Finding]) -> Markup | None:
-    timelines = iter(page.timelines)
-    drawn = [_timeline(page, timeline, findings) for timeline in islice(timelines, MOST_REQUESTS)]
-    if not drawn:
-        return None
-    hidden = sum(1 for _ in timelines) if page.requests is None else page.requests - len(drawn)
-    rest = tag("p", f"{count(hidden, 'more request')} not drawn.", css="quiet") if hidden > 0 else None
-    return tag("section", tag("h2", "Tokens"), tag("p", _CAPTION, css="quiet"), drawn, rest, id="tokens")
+class TokenView(NamedTuple):
+    text: str
+    title: str
+    named: bool  # by a fault
+    height: int | None  # of its bar, in percent
+    tie: bool
 
 
-def _timeline(page: Page, timeline: Timeline, findings: Sequence[Finding]) -> Markup:
+class TimelineView(NamedTuple):
+    req: str
+    prompt_tokens: int
+    prompt: str
+    before: int  # the tokens that are left out at each end
+    after: int
+    tokens: list[TokenView]
+
+
+def timeline_views(timelines: Timelines, findings: Sequence[Finding]) -> tuple[list[TimelineView], int]:
+    """The first few, starting with those that the findings name, and how many that leaves out."""
+    named = dict.fromkeys(req for finding in findings for req in (finding.req, finding.other_req) if req)
+    # In a diff, the other request is of the other run.
+    known = (req for req in named if req in timelines.source.requests(req))
+    reqs = list(dict.fromkeys(chain(known, islice(timelines.requests(), _MOST_REQUESTS))))[:_MOST_REQUESTS]
+    views = [_timeline(timelines.of(req), timelines.decode, findings) for req in reqs]
+    return views, sum(req not in reqs for req in timelines.requests())
+
+
+def _timeline(timeline: Timeline, decode: Decode | None, findings: Sequence[Finding]) -> TimelineView:
     own = [f for f in findings if f.severity == "fault" and timeline.req in (f.req, f.other_req) and f.pos is not None]
-    tokens, marked = timeline.tokens, {finding.pos for finding in own}
+    tokens, named = timeline.tokens, {finding.pos for finding in own}
     focus = sum((token.pos or 0) < (own[0].pos or 0) for token in tokens) if own else 0
     start = max(0, min(focus - _MOST_TOKENS // 3, len(tokens) - _MOST_TOKENS))
-    shown = tokens[start : start + _MOST_TOKENS]
-    items = [
-        _gap_in_list(start, "before"),
-        *(_token(page, token, token.pos in marked) for token in shown),
-        _gap_in_list(len(tokens) - start - len(shown), "more"),
-    ]
-    listing = tag("ol", items, css="tokens") if tokens else tag("p", "No token yet.", css="quiet")
-    return tag("article", tag("h3", shortened(timeline.req, 200)), _prompt(page, timeline.prompt), listing)
-
-
-def _gap_in_list(tokens: int, side: str) -> Content:
-    return tag("li", f"{tokens:,} {side}", css="quiet") if tokens else None
-
-
-def _prompt(page: Page, prompt: list[int] | None) -> Content:
-    if not prompt:
-        return None
+    shown = [_token(token, decode, token.pos in named) for token in tokens[start : start + _MOST_TOKENS]]
+    prompt = timeline.prompt or []
     ids = prompt if len(prompt) <= 2 * _PROMPT_TOKENS else prompt[:_PROMPT_TOKENS] + prompt[-_PROMPT_TOKENS:]
-    text = page.decode(ids) if page.decode else " ".join(map(str, ids))
-    label = tag("span", f"prompt, {count(len(prompt), 'token')}: ", css="quiet")
-    return tag("p", label, tag("code", shortened(text, _PROMPT_TOKENS)), css="prompt")
+    text = shortened(decode(ids) if decode else " ".join(map(str, ids)), _PROMPT_TOKENS)
+    return TimelineView(shortened(timeline.req, 200), len(prompt), text, start, len(tokens) - start - len(shown), shown)
 
 
-def _token(page: Page, token: Token, marked: bool) -> Markup:
-    text = fitted(page.decode([token.token]), 48) if page.decode else ""
-    tooltip = f"step {token.step} · position {token.pos} · token {token.token}"
-    bar = None
-    if token.gap is not None and not math.isnan(token.gap):
-        tooltip += f" · gap {token.gap:.3g}"
-        height = 15 + 85 * min(max(token.gap, 0) / _FULL_BAR, 1)
-        bar = tag("i", css="tie" * (token.gap < _NEAR_TIE), style=f"height:{height:.0f}%")
-    return tag("li", tag("span", bar), tag("code", text or str(token.token)), css="named" * marked, title=tooltip)
+def _token(token: Token, decode: Decode | None, named: bool) -> TokenView:
+    text = (fitted(decode([token.token]), 48) if decode else "") or str(token.token)
+    title = f"step {token.step} · position {token.pos} · token {token.token}"
+    if token.gap is None or math.isnan(token.gap):
+        return TokenView(text, title, named, None, False)
+    height = round(15 + 85 * min(max(token.gap, 0) / _FULL_BAR, 1))
+    return TokenView(text, f"{title} · gap {token.gap:.3g}", named, height, token.gap < _NEAR_TIE)

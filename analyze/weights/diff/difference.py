@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from ..dtypes import Array, Dtype
-from ..tensor import Tensor
-from ..tiles import TILE_BYTES, Box, Index, earliest, slices, tiles
-from ..work import Job
+from tapreport.analyze.weights.dtypes import Array, Dtype
+from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.tiles import TILE_BYTES, Box, Index, earliest, slices, tiles
+from tapreport.analyze.weights.work import Job
 
 
 @dataclass(frozen=True)

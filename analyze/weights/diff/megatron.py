@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from ..tensor import Tensor
+from tapreport.analyze.weights.tensor import Tensor
+
 from .megatron_names import LAYER, SIGNATURE, renamed, spellings
 from .qkv import UnmappedError, split_qkv
 from .renames import Renames
-from .sides import Side, strip, text_model_name
+from .sides import WeightsSide, strip, text_model_name
 from .views import joined, narrowed, stacked, transposed, unstacked
 
 MOST_STACKED = 1 << 14
@@ -21,7 +22,7 @@ _MLP = re.compile(r"(?P<mlp>mlp(\.shared_experts|\.experts\.\d+)?)\.linear_fc(?P
 _FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.gate_up_proj")
 
 
-def recognise(side: Side) -> None:
+def recognise(side: WeightsSide) -> None:
     """Gives each of Megatron's layers and experts a tensor of its own, whichever way they were saved."""
     match = next(filter(None, map(SIGNATURE.match, side.tensors)), None)
     if match is None:
@@ -47,7 +48,7 @@ def _expert_name(name: str) -> str:
 
 
 class Translation:
-    def __init__(self, megatron: Side, other: Side, renames: Renames) -> None:
+    def __init__(self, megatron: WeightsSide, other: WeightsSide, renames: Renames) -> None:
         self._side, self._other, self._renames = megatron, other, renames
         self._theirs = {text_model_name(name): tensor for name, tensor in other.tensors.items()}
 

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from ...phrases import count, listed
-from ..findings import WeightFinding, fault, note
-from ..inventory import LOST, Weights
-from ..tensor import Tensor
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import count, listed
+from tapreport.analyze.weights.findings import fault, note
+from tapreport.analyze.weights.inventory import LOST, Weights
+from tapreport.analyze.weights.tensor import Tensor
+
 from .megatron import Translation, recognise
 from .renames import Renames
-from .sides import Side, text_model_name, unwrap, unwrap_hugging_face
+from .sides import WeightsSide, text_model_name, unwrap, unwrap_hugging_face
 from .views import narrowed
 from .vocabulary import is_untied, real_rows, tied_stand_in, ties_head
 
@@ -31,17 +33,17 @@ class NotCompared:
 
 @dataclass
 class Pairing:
-    a: Side
-    b: Side
+    a: WeightsSide
+    b: WeightsSide
     pairs: list[Pair] = field(default_factory=list)
     only: dict[str, list[str]] = field(default_factory=lambda: {"A": [], "B": []})
     not_compared: list[NotCompared] = field(default_factory=list)
     tied: list[str] = field(default_factory=list)
     # Tied on a guess, with the side that has each. If one differs from its stand-in, the guess was wrong.
-    perhaps_tied: dict[str, tuple[Side, Side]] = field(default_factory=dict)
+    perhaps_tied: dict[str, tuple[WeightsSide, WeightsSide]] = field(default_factory=dict)
     padded: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
-    findings: list[WeightFinding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     def add(self, name_a: str, name_b: str, name: str | None = None, remark: str = "") -> None:
         a, b = self.a.tensors[name_a], self.b.tensors[name_b]
@@ -55,14 +57,14 @@ class Pairing:
         naive = self.a.naive.get(name_a, a), self.b.naive.get(name_b, b)
         return self.pairs.append(Pair(name, a, b, remark, None if naive == (a, b) else naive))
 
-    def skip(self, name: str, side: Side, reason: str, tensor: Tensor | None = None) -> None:
+    def skip(self, name: str, side: WeightsSide, reason: str, tensor: Tensor | None = None) -> None:
         self.not_compared.append(NotCompared(name, side.label, reason))
         if reason != LOST:
             message = f"{name} in {side.label} was not compared: {reason}."
             details = {"tensor": name, "file": tensor and tensor.file_at(), "missing_evidence": True}
             self.findings.append(note("not_compared", f"{name} was not compared", message, **details))
 
-    def one_sided(self, name: str, side: Side, other: Side) -> None:
+    def one_sided(self, name: str, side: WeightsSide, other: WeightsSide) -> None:
         self.only[side.label].append(name)
         message = f"{name} is in {side.label} ({side.weights.shown}) and not in {other.label} ({other.weights.shown})."
         details = {"tensor": name, "file": side.tensors[name].file_at(), "evidence": {"side": side.label}}
@@ -70,7 +72,7 @@ class Pairing:
 
 
 def pair_up(weights_a: Weights, weights_b: Weights, renames: Renames) -> Pairing:
-    a, b = Side.of("A", weights_a), Side.of("B", weights_b)
+    a, b = WeightsSide.of("A", weights_a), WeightsSide.of("B", weights_b)
     recognise(a)
     recognise(b)
     if converted := a.is_megatron != b.is_megatron:
@@ -117,7 +119,7 @@ def _match(names_a: list[str], names_b: list[str], renames: Renames) -> dict[str
     return {name: matches[name] for name in names_a if name in matches}
 
 
-def _settle(pairing: Pairing, side: Side, other: Side, matched: set[str]) -> list[str]:
+def _settle(pairing: Pairing, side: WeightsSide, other: WeightsSide, matched: set[str]) -> list[str]:
     """Accounts for the tensors that need no namesake, and returns the rest."""
     compared = {side.tensors[name].storage for name in matched} - {None}
     left = []
@@ -139,7 +141,7 @@ def _settle(pairing: Pairing, side: Side, other: Side, matched: set[str]) -> lis
     return left
 
 
-def allowances(pairing: Pairing) -> list[WeightFinding]:
+def allowances(pairing: Pairing) -> list[Finding]:
     """Notes on what was taken as equal without being the same in both files."""
     return [
         note(kind, f"{count(len(names), 'tensor')} {title}", f"{what}: {listed(names)}.")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..dtypes import BY_NAME, Array, Dtype
-from ..tensor import Tensor
-from ..tiles import Box, slices, tiles
+from tapreport.analyze.weights.dtypes import BY_NAME, Array, Dtype
+from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.tiles import Box, slices, tiles
+
 from .difference import comparable, same_words, shared_tiles
 from .pairing import Pair
 from .views import transposed
@@ -21,7 +22,7 @@ _GLANCE = 4096
 
 
 @dataclass(frozen=True)
-class Pattern:
+class WeightPattern:
     name: str
     title: str
     sentence: str
@@ -36,21 +37,23 @@ def glance(tensor: Tensor) -> bytes:
     ).digest()
 
 
-def find_pattern(pair: Pair, suspects: list[Pair]) -> Pattern | None:
+def find_pattern(pair: Pair, suspects: list[Pair]) -> WeightPattern | None:
     """`suspects` are the pairs whose A starts as this one's B does."""
     a, b = pair.a, pair.b
     for other in suspects:
         if _identical(other.a, b):
             if _identical(a, other.b):
-                return Pattern(
+                return WeightPattern(
                     "swapped", f"is swapped with {other.name}", f"It is swapped with {other.name}.", other.name
                 )
-            return Pattern("moved", f"holds {other.name}", f"B holds A's {other.name} under this name.", other.name)
+            return WeightPattern(
+                "moved", f"holds {other.name}", f"B holds A's {other.name} under this name.", other.name
+            )
     if len(a.words) >= 2 and a.dtype.lanes == 1 and _identical(transposed(a), b):
-        return Pattern("transpose", "is transposed", "B is the transpose of A.")
+        return WeightPattern("transpose", "is transposed", "B is the transpose of A.")
     if pair.naive and _identical(*pair.naive):
         sentence = "The fused QKV was cut as Q;K;V, without undoing its interleaving by query group."
-        return Pattern("qkv_interleaved", "is still interleaved", sentence)
+        return WeightPattern("qkv_interleaved", "is still interleaved", sentence)
     if not comparable(a, b):
         return None
     floats = a.dtype.kind == b.dtype.kind == "float" and a.dtype.lanes == 1
@@ -93,7 +96,7 @@ def _is_cast(source: Tensor, result: Tensor, dtype: Dtype) -> bool:
     return _holds(source, result, fits)
 
 
-def _cast(a: Tensor, b: Tensor) -> Pattern | None:
+def _cast(a: Tensor, b: Tensor) -> WeightPattern | None:
     """Either side may be the rounded one, and may have been widened again afterwards."""
     precision = min(a.dtype.mantissa, b.dtype.mantissa) if a.elements >= FEWEST_VALUES else 0
     between = [BY_NAME[name] for name in ("bfloat16", "float16") if BY_NAME[name].mantissa < precision]
@@ -101,25 +104,27 @@ def _cast(a: Tensor, b: Tensor) -> Pattern | None:
         for dtype in ([] if a.dtype == b.dtype else [result.dtype]) + between:
             if _is_cast(source, result, dtype):
                 cast = f"cast to {dtype.name}" + ("" if dtype == result.dtype else " and back")
-                return Pattern("cast", f"is {cast} in {second}", f"{second} is {first} {cast}.")
+                return WeightPattern("cast", f"is {cast} in {second}", f"{second} is {first} {cast}.")
     return None
 
 
-def _zeroed(a: Tensor, b: Tensor) -> Pattern | None:
+def _zeroed(a: Tensor, b: Tensor) -> WeightPattern | None:
     for label, zero, other in (("B", b, a), ("A", a, b)):
         # All ones against all zeros is a fresh 1+w norm.
         if _holds(zero, zero, lambda x, _: x == 0) and not _holds(other, other, lambda x, _: (x == 0) | (x == 1)):
-            return Pattern("zeroed", f"is all zeros in {label}", f"{label} is all zeros.")
+            return WeightPattern("zeroed", f"is all zeros in {label}", f"{label} is all zeros.")
     return None
 
 
-def _plus_one(pair: Pair) -> Pattern | None:
+def _plus_one(pair: Pair) -> WeightPattern | None:
     """Some models store a norm's w and use 1+w."""
     if pair.a.elements < FEWEST_VALUES or not (len(pair.a.words) == 1 or "norm" in pair.name):
         return None
     for low, high, sentence in ((pair.a, pair.b, "B is 1 + A"), (pair.b, pair.a, "A is 1 + B")):
         if _is_one_more(low, high):
-            return Pattern("one_plus_w", "is off by one: a 1+w norm", f"{sentence}: one side stores a 1+w norm as w.")
+            return WeightPattern(
+                "one_plus_w", "is off by one: a 1+w norm", f"{sentence}: one side stores a 1+w norm as w."
+            )
     return None
 
 
@@ -131,7 +136,7 @@ def _is_one_more(low: Tensor, high: Tensor) -> bool:
     return _holds(low, high, fits)
 
 
-def _scale(a: Tensor, b: Tensor) -> Pattern | None:
+def _scale(a: Tensor, b: Tensor) -> WeightPattern | None:
     """Each element allows a range of factors, given rounding. A scale fits if the ranges share one, and it is not 1."""
     low, high, used = -math.inf, math.inf, 0
     for x, y in _values(a, b):
@@ -148,4 +153,4 @@ def _scale(a: Tensor, b: Tensor) -> Pattern | None:
     if used < FEWEST_VALUES or low <= 1 <= high or low <= 0 <= high or not math.isfinite(high - low):
         return None
     factor = next(short for digits in range(1, 18) if low <= (short := float(f"{(low + high) / 2:.{digits}g}")) <= high)
-    return Pattern("scale", f"is scaled by {factor:.9g}", f"B is A scaled by {factor:.9g}.", factor=factor)
+    return WeightPattern("scale", f"is scaled by {factor:.9g}", f"B is A scaled by {factor:.9g}.", factor=factor)

@@ -1,7 +1,8 @@
 """Megatron's fused attention input. For each query group it holds that group's queries, then one key and one value."""
 
-from ..tensor import Tensor
-from .sides import Side
+from tapreport.analyze.weights.tensor import Tensor
+
+from .sides import WeightsSide
 from .views import joined, narrowed
 
 MOST_GROUPS = 1 << 12
@@ -11,7 +12,9 @@ class UnmappedError(Exception):
     """Why a tensor has no counterpart that we can name."""
 
 
-def split_qkv(fused: Tensor, output: Tensor | None, their_q: Tensor | None, ours: Side, theirs: Side) -> list[Tensor]:
+def split_qkv(
+    fused: Tensor, output: Tensor | None, their_q: Tensor | None, ours: WeightsSide, theirs: WeightsSide
+) -> list[Tensor]:
     """q, k and v. `output` is the layer's output projection, whose width is that of the queries."""
     groups = _groups(ours, theirs)
     their_rows = their_q.words[0] if their_q and their_q.words else 0
@@ -32,7 +35,7 @@ def split_qkv(fused: Tensor, output: Tensor | None, their_q: Tensor | None, ours
     return [q, rows([width - 2 * head], head), rows([width - head], head)]
 
 
-def _groups(ours: Side, theirs: Side) -> int:
+def _groups(ours: WeightsSide, theirs: WeightsSide) -> int:
     args = ours.weights.megatron_args
     stated = [
         args.get("num_attention_heads" if args.get("group_query_attention") is False else "num_query_groups"),

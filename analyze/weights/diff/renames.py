@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from ...errors import InputError
-from ..files import Place
-from ..text import read_object
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.weights.files import Location
+from tapreport.analyze.weights.text import read_object
 
 
 class Renames:
@@ -25,7 +25,7 @@ def _rules(option: str) -> list[tuple[str, str]]:
     old, equals, new = option.rpartition("=")
     if equals:
         return [(old, new)]
-    if (file := Place.of(option).file()) is None:
+    if (file := Location.of(option).file()) is None:
         raise InputError(f"--map {option} is neither OLD=NEW nor a JSON file of such pairs")
     rules = read_object(file)
     if not all(isinstance(new, str) for new in rules.values()):

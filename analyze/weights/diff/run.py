@@ -1,30 +1,25 @@
 """Compares every pair, then looks for a pattern in those that differ."""
 
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ...findings import Coverage
-from ...phrases import count
-from ..findings import DamageError, Outcome, WeightFinding, fault, note
-from ..inventory import Weights
-from ..work import Workers
+from tapreport.analyze.result.finding import Coverage, Finding
+from tapreport.analyze.result.phrases import count
+from tapreport.analyze.result.result import Result
+from tapreport.analyze.weights.findings import DamageError, fault, note
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.work import Workers
+
 from .difference import Difference, comparable, difference_jobs
-from .pairing import Pair, Pairing, allowances, pair_up
-from .patterns import Pattern, find_pattern, glance
+from .pairing import Pair, allowances, pair_up
+from .patterns import WeightPattern, find_pattern, glance
 from .renames import Renames
+from .summary import pairing_result
 
 MOST_SUSPECTS = 8
 
 
-@dataclass(frozen=True)
-class Diff(Outcome):
-    pairing: Pairing
-    compared: int  # tensors
-    elements: int
-    differing: int  # tensors
-
-
-def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Diff:
+def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Result:
     pairing = pair_up(a, b, renames)
     findings = [_on_side(label, finding) for label, side in (("A", a), ("B", b)) for finding in side.findings]
     differences: dict[Pair, Difference] = {}
@@ -45,7 +40,7 @@ def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Diff:
     patterns = _patterns(workers, [pair for pair in differences if pair.a.elements and pair.b.elements])
     findings += [_finding(pair, difference, patterns.get(pair)) for pair, difference in differences.items()]
     findings += pairing.findings + allowances(pairing)
-    if not compared and not any(finding.severity == "fault" or finding.missing_evidence for finding in findings):
+    if not compared and not any(finding.decides for finding in findings):
         findings.append(note("no_tensors", "nothing to compare", "Neither side has weights.", missing_evidence=True))
     elements = sum(pair.a.elements for pair in compared if comparable(pair.a, pair.b))
     detail = f"{count(elements, 'value')} in {count(len(compared), 'tensor')}"
@@ -54,14 +49,14 @@ def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Diff:
         checks.append(
             Coverage("training state", False, reason=f"{count(state, 'tensor')} of optimizer and progress state")
         )
-    return Diff(findings, checks, pairing, len(compared), elements, len(differences))
+    return pairing_result(findings, checks, pairing, len(compared), elements, len(differences))
 
 
-def _on_side(label: str, finding: WeightFinding) -> WeightFinding:
+def _on_side(label: str, finding: Finding) -> Finding:
     return replace(finding, message=f"In {label}: {finding.message}", evidence=finding.evidence | {"side": label})
 
 
-def _patterns(workers: Workers, pairs: list[Pair]) -> dict[Pair, Pattern]:
+def _patterns(workers: Workers, pairs: list[Pair]) -> dict[Pair, WeightPattern]:
     starts = dict(workers.each("explain", pairs, lambda pair: pair.a.nbytes, lambda p: (glance(p.a), glance(p.b))))
     glances = {pair: start for pair, start in starts.items() if isinstance(start, tuple)}
     by_start: dict[bytes, list[Pair]] = {}
@@ -70,16 +65,16 @@ def _patterns(workers: Workers, pairs: list[Pair]) -> dict[Pair, Pattern]:
         by_start.setdefault(start_a, []).append(pair)
         by_both.setdefault((start_a, start_b), []).append(pair)
 
-    def explain(pair: Pair) -> Pattern | None:
+    def explain(pair: Pair) -> WeightPattern | None:
         start_a, start_b = glances[pair]
         alike = by_both.get((start_b, start_a), [])[:MOST_SUSPECTS] + by_start.get(start_b, [])[:MOST_SUSPECTS]
         return find_pattern(pair, [other for other in dict.fromkeys(alike) if other is not pair])
 
     found = workers.each("explain", list(glances), lambda pair: pair.a.nbytes, explain)
-    return {pair: pattern for pair, pattern in found if isinstance(pattern, Pattern)}
+    return {pair: pattern for pair, pattern in found if isinstance(pattern, WeightPattern)}
 
 
-def _finding(pair: Pair, difference: Difference, pattern: Pattern | None) -> WeightFinding:
+def _finding(pair: Pair, difference: Difference, pattern: WeightPattern | None) -> Finding:
     a, b, counted = pair.a, pair.b, comparable(pair.a, pair.b)
     sentences = []
     if a.shape != b.shape:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ..inventory import Weights
-from ..roles import WRAPPERS, container, training_state
-from ..tensor import Tensor
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.roles import WRAPPERS, container, training_state
+from tapreport.analyze.weights.tensor import Tensor
+
 from .renames import Renames
 
 # What torch.compile, FSDP and activation checkpointing put in names.
@@ -18,7 +19,7 @@ _LANGUAGE_MODEL = re.compile(
 
 
 @dataclass
-class Side:
+class WeightsSide:
     label: str
     weights: Weights
     tensors: dict[str, Tensor]  # by the name that is matched and reported
@@ -30,7 +31,7 @@ class Side:
     is_megatron: bool = False
 
     @classmethod
-    def of(cls, label: str, weights: Weights) -> "Side":
+    def of(cls, label: str, weights: Weights) -> "WeightsSide":
         state = training_state(weights.tensors)
         side = cls(label, weights, {name: t for name, t in weights.tensors.items() if name not in state}, sorted(state))
         side.rename(lambda name: _INSERTED.sub("", name))
@@ -51,10 +52,10 @@ def text_model_name(name: str) -> str:
     return _LANGUAGE_MODEL.sub(lambda match: "model." if match[1] else "", name)
 
 
-def unwrap(a: Side, b: Side, renames: Renames) -> None:
+def unwrap(a: WeightsSide, b: WeightsSide, renames: Renames) -> None:
     """Takes off the prefixes that leave the most names in common."""
 
-    def spellings(side: Side, prefix: str) -> set[str]:
+    def spellings(side: WeightsSide, prefix: str) -> set[str]:
         names = [name.removeprefix(prefix) for name in side.tensors]
         return {*map(text_model_name, names), *map(renames, names)}
 
@@ -64,7 +65,7 @@ def unwrap(a: Side, b: Side, renames: Renames) -> None:
         strip(side, prefix)
 
 
-def unwrap_hugging_face(side: Side) -> None:
+def unwrap_hugging_face(side: WeightsSide) -> None:
     """Takes off the prefix that leaves the most names under `model.layers`."""
 
     def layers(prefix: str) -> int:
@@ -73,19 +74,19 @@ def unwrap_hugging_face(side: Side) -> None:
     strip(side, max(_prefixes(side), key=layers))
 
 
-def strip(side: Side, prefix: str) -> None:
+def strip(side: WeightsSide, prefix: str) -> None:
     held_in = max((held for held in _containers(side) if prefix.startswith(held)), key=len, default="")
     side.outside = {name for name in side.tensors if not name.startswith((held_in, "lm_head."))}
     side.rename(lambda name: name.removeprefix(prefix if name.startswith(prefix) else held_in))
 
 
-def _containers(side: Side) -> set[str]:
+def _containers(side: WeightsSide) -> set[str]:
     held = {container(tensor) for tensor in side.tensors.values()}
     tops = {tensor.path[0] if len(tensor.path) > 1 else "" for tensor in side.tensors.values()}
     return held | ({f"{top}." for top in tops if top} if len(tops) == 1 else set())
 
 
-def _prefixes(side: Side) -> list[str]:
+def _prefixes(side: WeightsSide) -> list[str]:
     """Best first, for when they match equally: real containers, then the least taken off."""
     containers = _containers(side) - {""}
     found = {"", *containers}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..tensor import Chunk, Layout, Tensor, put
-from ..tiles import Box, Index
+from tapreport.analyze.weights.tensor import Chunk, Tensor, TensorLayout, put
+from tapreport.analyze.weights.tiles import Box, Index
 
 
 def named(tensor: Tensor, name: str) -> Tensor:
@@ -65,9 +65,9 @@ def _reshaped(tensor: Tensor, change: _Change) -> Tensor:
 
 
 def _with_axes(chunk: Chunk, change: _Change) -> Chunk:
-    def locate() -> Layout:
+    def locate() -> TensorLayout:
         layout = chunk.locate()
-        return Layout(layout.file, layout.offset, change(layout.strides, 0))
+        return TensorLayout(layout.file, layout.offset, change(layout.strides, 0))
 
     return Chunk(Box(change(chunk.box.start, 0), change(chunk.box.size, 1)), chunk.file, locate)
 

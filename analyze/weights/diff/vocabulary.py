@@ -2,14 +2,15 @@
 
 import re
 
-from ..tensor import Tensor
-from .sides import Side
+from tapreport.analyze.weights.tensor import Tensor
+
+from .sides import WeightsSide
 
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|tok_embeddings|wte|embed_in|embeddings|shared)\.weight")
 _HEAD = re.compile(r"(.*\.)?(lm_head|output_layer|embed_out)\.(weight|bias)|output\.weight")
 
 
-def tied_stand_in(name: str, tensor: Tensor, other: Side) -> str | None:
+def tied_stand_in(name: str, tensor: Tensor, other: WeightsSide) -> str | None:
     """The tensor that serves as `name` on a side that lacks it, if that side may tie its head to its embedding."""
     if is_untied(name, other):
         return None
@@ -20,7 +21,7 @@ def tied_stand_in(name: str, tensor: Tensor, other: Side) -> str | None:
     return min(fitting, key=lambda key: other.tensors[key].words != tensor.words, default=None)
 
 
-def ties_head(side: Side) -> bool | None:
+def ties_head(side: WeightsSide) -> bool | None:
     """What this side's own settings say, if anything."""
     if isinstance(untied := side.weights.megatron_args.get("untie_embeddings_and_output_weights"), bool):
         return not untied
@@ -28,11 +29,11 @@ def ties_head(side: Side) -> bool | None:
     return tied if isinstance(tied, bool) else None
 
 
-def is_untied(name: str, side: Side) -> bool:
+def is_untied(name: str, side: WeightsSide) -> bool:
     return ties_head(side) is False and bool(_HEAD.fullmatch(name))
 
 
-def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[Side, Side]) -> int | None:
+def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[WeightsSide, WeightsSide]) -> int | None:
     """How many rows are tokens, where the rest of one or both is padding."""
     if not (_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name)) or not (a.words and b.words):
         return None
@@ -52,6 +53,6 @@ def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[Side, Side]) -> int 
     return fewer if long.is_megatron or (more % 64 == 0 if counted else bool(stated) or more % 8 == 0) else None
 
 
-def _vocabulary(side: Side) -> int | None:
+def _vocabulary(side: WeightsSide) -> int | None:
     size = side.weights.megatron_args.get("vocab_size") or side.weights.setting("vocab_size")
     return size if type(size) is int and size > 0 else None

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from ...errors import InputError
-from ..dtypes import BY_NAME, Dtype
-from ..findings import DamageError, corrupt, truncated
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.weights.dtypes import BY_NAME, Dtype
+from tapreport.analyze.weights.findings import DamageError, corrupt, truncated
+
 from .pickles import PERSISTENT, Inert, refuse_large, unpickle
 from .window import Window
 

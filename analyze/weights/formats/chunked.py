@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..findings import fault
-from ..inventory import LOST, Weights
-from ..tensor import Tensor
+from tapreport.analyze.weights.findings import fault
+from tapreport.analyze.weights.inventory import LOST, Weights
+from tapreport.analyze.weights.tensor import Tensor
 
 
 def add_chunked(weights: Weights, tensor: Tensor, listed_in: str) -> None:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from ...errors import InputError
-from ..dtypes import BY_NAME, Dtype, opaque
-from ..files import File
-from ..findings import DamageError, corrupt, truncated
-from ..inventory import LOST, Weights
-from ..tensor import Chunk, Layout, Tensor, is_index
-from ..tiles import Box, Index
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.weights.dtypes import BY_NAME, Dtype, opaque
+from tapreport.analyze.weights.files import File
+from tapreport.analyze.weights.findings import DamageError, corrupt, truncated
+from tapreport.analyze.weights.inventory import LOST, Weights
+from tapreport.analyze.weights.tensor import Chunk, Tensor, TensorLayout, is_index
+from tapreport.analyze.weights.tiles import Box, Index
+
 from .archives import is_archive, open_archive
 from .chunked import add_chunked
 from .pickles import Inert, refuse_large, unpickle
@@ -70,7 +71,7 @@ def _read_metadata(file: File) -> tuple[list[tuple[str, _Entry | None]], list[_S
         version = root.field("version")
         if isinstance(version, str) and int(version.partition(".")[0]) > NEWEST_VERSION:
             raise InputError(
-                f"{file.place.shown} is in format {version}, which is newer than this tapreport: upgrade it"
+                f"{file.location.shown} is in format {version}, which is newer than this tapreport: upgrade it"
             )
         places = {_place_key(key): _stored(info) for key, info in root.field("storage_data").items()}
         return list(_entries(root, places)), list(places.values())
@@ -147,7 +148,7 @@ def _tensor(key: str, entry: _Entry, files: dict[str, File]) -> Tensor:
     return replace(tensor, chunks=tuple(chunks))
 
 
-def _locate(file: File, at: _Stored, key: str, dtype: Dtype, size: Index) -> Layout:
+def _locate(file: File, at: _Stored, key: str, dtype: Dtype, size: Index) -> TensorLayout:
     window = Window(file, at.offset, at.length)
     if not is_archive(window.at(0, 32)) and is_safetensors(Window(file, at.offset).at(0, 9)):
         found = [tensor for tensor in read_safetensors(file, at.offset).tensors if tensor.name == key]

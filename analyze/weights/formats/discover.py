@@ -3,12 +3,13 @@
 import re
 from contextlib import suppress
 
-from ...errors import InputError
-from ...phrases import count, listed
-from ..files import File, Place, as_text
-from ..findings import note
-from ..inventory import Weights
-from ..text import read_lines, read_object
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.phrases import count, listed
+from tapreport.analyze.weights.files import File, Location, as_text
+from tapreport.analyze.weights.findings import note
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.text import read_lines, read_object
+
 from .archives import is_archive
 from .safetensors import is_safetensors
 from .shards import NUMBERED, SUFFIXES, read_index, read_shards, with_siblings
@@ -32,7 +33,7 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 def open_weights(given: str) -> Weights:
     if not given:
         raise InputError("the path of the weights is empty")
-    place = Place.of(given)
+    place = Location.of(given)
     if file := place.file():
         weights = _open_file(file)
     elif (names := place.names()) is not None:
@@ -46,7 +47,7 @@ def open_weights(given: str) -> Weights:
 
 
 def _open_file(file: File) -> Weights:
-    place = file.place
+    place = file.location
     weights = Weights(place.shown, place.parent)
     if _METADATA.fullmatch(place.name):
         _read_distributed(weights, place.parent.names() or [])
@@ -61,7 +62,7 @@ def _open_file(file: File) -> Weights:
     return weights
 
 
-def _open_replacement(place: Place) -> Weights:
+def _open_replacement(place: Location) -> Weights:
     """Newer exports have safetensors where older scripts expect pytorch_model.bin."""
     if place.name in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
         for name in ("model.safetensors", "model.safetensors.index.json"):
@@ -73,7 +74,7 @@ def _open_replacement(place: Place) -> Weights:
     raise InputError(f"{place.shown} does not exist")
 
 
-def _open_folder(place: Place, names: list[str]) -> Weights:
+def _open_folder(place: Location, names: list[str]) -> Weights:
     weights = Weights(place.shown, place)
     candidates = [name for name in names if name.endswith(SUFFIXES) and not name.startswith("._")]
     candidates = [name for name in candidates if not _TRAINER_FILE.fullmatch(name)]
@@ -136,7 +137,7 @@ def _read_distributed(weights: Weights, names: list[str]) -> None:
     read_dcp(weights, metadata or [".metadata"], "common.pt" in names)
 
 
-def _open_latest(place: Place) -> Weights:
+def _open_latest(place: Location) -> Weights:
     """Megatron names its latest save in a text file."""
     tracker = (place / _TRACKER).file()
     _, latest = next(read_lines(tracker), (0, "")) if tracker else (0, "")
@@ -155,7 +156,7 @@ def _without_weights(weights: Weights, names: list[str], candidates: list[str]) 
     return weights
 
 
-def _nothing_to_read(place: Place, names: list[str], candidates: list[str]) -> InputError:
+def _nothing_to_read(place: Location, names: list[str], candidates: list[str]) -> InputError:
     if candidates:
         return InputError(f"{place.shown} holds {listed(candidates)}: give the path of one")
     found = f"It holds {listed(map(as_text, names))}" if names else "It is empty"

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import InputError
-from ..findings import DamageError, corrupt
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.weights.findings import DamageError, corrupt
 
 LARGEST_PICKLE = 1 << 30
 

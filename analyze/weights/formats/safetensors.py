@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...errors import InputError
-from ..dtypes import BY_SAFETENSORS_NAME, opaque
-from ..files import File, as_text
-from ..findings import DamageError, corrupt, truncated
-from ..inventory import LOST
-from ..tensor import Layout, Tensor, in_one_piece, is_index
-from ..text import LARGEST_JSON, parse_json
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.weights.dtypes import BY_SAFETENSORS_NAME, opaque
+from tapreport.analyze.weights.files import File, as_text
+from tapreport.analyze.weights.findings import DamageError, corrupt, truncated
+from tapreport.analyze.weights.inventory import LOST
+from tapreport.analyze.weights.tensor import Tensor, TensorLayout, in_one_piece, is_index
+from tapreport.analyze.weights.text import LARGEST_JSON, parse_json
 
 
 @dataclass(frozen=True)
-class Header:
+class SafetensorsHeader:
     tensors: list[Tensor]
     metadata: Any
     damage: DamageError | None  # some tensors may still be whole
@@ -24,7 +24,7 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and head[6:8] == b"\0\0"
 
 
-def read_safetensors(file: File, start: int = 0) -> Header:
+def read_safetensors(file: File, start: int = 0) -> SafetensorsHeader:
     header, data = _header(file, start)
     metadata = header.pop("__metadata__", None)
     entries = sorted((_entry(file, as_text(name), entry) for name, entry in header.items()), key=lambda e: e[:2])
@@ -40,7 +40,7 @@ def read_safetensors(file: File, start: int = 0) -> Header:
         damage = truncated(file.name, file.size, data + end)
     elif data + end < file.size:
         damage = corrupt(file.name, f"has {file.size - data - end:,} bytes after its data, so safetensors rejects it")
-    return Header(tensors, metadata, damage)
+    return SafetensorsHeader(tensors, metadata, damage)
 
 
 def _header(file: File, start: int) -> tuple[dict[str, Any], int]:
@@ -50,7 +50,7 @@ def _header(file: File, start: int) -> tuple[dict[str, Any], int]:
         raise corrupt(file.name, "does not start with a safetensors header")
     if length > LARGEST_JSON:
         raise InputError(
-            f"{file.place.shown} claims a header of {length:,} bytes; the limit is {LARGEST_JSON >> 20} MB"
+            f"{file.location.shown} claims a header of {length:,} bytes; the limit is {LARGEST_JSON >> 20} MB"
         )
     try:
         return parse_json(file.read(start + 8, length).decode(), f"the header of {file.name}"), start + 8 + length
@@ -74,4 +74,4 @@ def _tensor(file: File, name: str, dtype_name: str, shape: list[int], offset: in
         dtype, words = opaque(dtype_name), (size,)
     elif dtype.lanes > 1:  # the header counts values; rows of odd length share bytes, and are read as one
         words = (size,) if shape[-1] % dtype.lanes else (*shape[:-1], shape[-1] // dtype.lanes)
-    return in_one_piece((name,), dtype, words, Layout.dense(file, offset, words, dtype))
+    return in_one_piece((name,), dtype, words, TensorLayout.dense(file, offset, words, dtype))

@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from ...errors import InputError
-from ...phrases import listed
-from ..files import File, as_text
-from ..findings import DamageError, corrupt, fault
-from ..inventory import Weights
-from ..tensor import Tensor, is_index
-from ..text import parse_json, read_object
-from ..tiles import Box
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.phrases import listed
+from tapreport.analyze.weights.files import File, as_text
+from tapreport.analyze.weights.findings import DamageError, corrupt, fault
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.tensor import Tensor, is_index
+from tapreport.analyze.weights.text import parse_json, read_object
+from tapreport.analyze.weights.tiles import Box
+
 from .archives import is_archive
 from .chunked import add_chunked
 from .safetensors import is_safetensors, read_safetensors
@@ -40,7 +41,7 @@ def read_index(file: File) -> dict[str, str]:
     """Each tensor's file."""
     files = read_object(file).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) and name for name in files.values()):
-        raise InputError(f'{file.place.shown} must have a "weight_map" from tensor names to file names')
+        raise InputError(f'{file.location.shown} must have a "weight_map" from tensor names to file names')
     return {as_text(tensor): name for tensor, name in files.items()}
 
 

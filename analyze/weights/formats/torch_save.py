@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...errors import InputError
-from ..dtypes import BY_NAME, opaque
-from ..files import File
-from ..findings import corrupt
-from ..tensor import Chunk, Layout, Tensor, is_index
-from ..text import DEEPEST, TooDeepError
-from ..tiles import Box
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.weights.dtypes import BY_NAME, opaque
+from tapreport.analyze.weights.files import File
+from tapreport.analyze.weights.findings import corrupt
+from tapreport.analyze.weights.tensor import Chunk, Tensor, TensorLayout, is_index
+from tapreport.analyze.weights.text import DEEPEST, TooDeepError
+from tapreport.analyze.weights.tiles import Box
+
 from .archives import Archive, is_storage, open_archive, storage_dtype
 from .pickles import Inert
 from .window import Window
@@ -136,6 +137,8 @@ def _dense(path: Path, args: Any, archive: Archive, file: File) -> Tensor:
     if math.prod(shape) > span + MOST_REPEATS:
         raise InputError(f"{file.name} expands {name} by more than {MOST_REPEATS:,} values")
     strides = tuple(step * dtype.size for step in steps)
-    chunk = Chunk(Box.whole(shape), file.name, lambda: Layout(file, storage.offset() + start * dtype.size, strides))
+    chunk = Chunk(
+        Box.whole(shape), file.name, lambda: TensorLayout(file, storage.offset() + start * dtype.size, strides)
+    )
     fastest = tuple(sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)))
     return Tensor(path, dtype, shape, (chunk,), fastest, (file.name, key, start, shape, strides))

@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from ..files import File
+from tapreport.analyze.weights.files import File
 
 # A zip reader makes many small reads at both ends, and each would be a request to a server.
 _END = 1 << 13

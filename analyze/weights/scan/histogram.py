@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..dtypes import Array
+from tapreport.analyze.weights.dtypes import Array
 
 MOST_BINS = 16
 _BARS = "▁▂▃▄▅▆▇█"

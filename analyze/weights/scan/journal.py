@@ -10,12 +10,14 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError
-from ...render.terminal import printable
-from ..files import as_text
-from ..findings import WeightFinding, note
-from ..inventory import Weights
-from ..tensor import Tensor, is_index
+from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import printable
+from tapreport.analyze.weights.files import as_text
+from tapreport.analyze.weights.findings import note
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.tensor import Tensor, is_index
+
 from .row import Row
 
 COLUMNS = [field.name for field in fields(Row)]
@@ -43,7 +45,7 @@ class Journal:
         files = [(file.name, file.size, file.version) for file in weights.files]
         self._stamp = hashlib.sha256(repr((files, large)).encode()).hexdigest()
 
-    def resume(self) -> tuple[dict[str, Row], list[WeightFinding]]:
+    def resume(self) -> tuple[dict[str, Row], list[Finding]]:
         """The rows that need no scan. The file is left with just those."""
         with self._explained():
             lines, findings = self._earlier_lines()
@@ -63,7 +65,7 @@ class Journal:
         with self._explained(), self._path.open("ab") as file:
             file.write(_lines([_cells(row)]))
 
-    def _earlier_lines(self) -> tuple[list[str], list[WeightFinding]]:
+    def _earlier_lines(self) -> tuple[list[str], list[Finding]]:
         if not self._path.exists():
             return [], []
         if not self._path.is_file():

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from ..findings import WeightFinding, fault, note
-from ..finite import NonFinite
-from ..tensor import Tensor
-from ..tiles import Index, earliest
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.weights.findings import fault, note
+from tapreport.analyze.weights.finite import NonFinite
+from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.tiles import Index, earliest
+
 from .histogram import bars
 from .summary import HUGE, Summary
 
@@ -58,7 +60,7 @@ class Row:
             bin_counts=counts,
         )
 
-    def findings(self, tensor: Tensor, large: float, is_state: bool) -> list[WeightFinding]:
+    def findings(self, tensor: Tensor, large: float, is_state: bool) -> list[Finding]:
         found = []
         if self.nan or self.inf:
             found.append(NonFinite(self.nan, self.inf, self.first_nonfinite).finding(tensor, is_state))
@@ -68,7 +70,7 @@ class Row:
             found.append(self._above(tensor, "large", large, self.large, self.first_large))
         return found
 
-    def _above(self, tensor: Tensor, size: str, bound: float, number: int, first: Index | None) -> WeightFinding:
+    def _above(self, tensor: Tensor, size: str, bound: float, number: int, first: Index | None) -> Finding:
         extreme, index = max(self.min or 0, self.max or 0, key=abs), list(first or ())
         return (fault if size == "huge" else note)(
             f"{size}_weight",

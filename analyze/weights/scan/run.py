@@ -1,33 +1,24 @@
 """Scans every tensor that an earlier run has not."""
 
 import operator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...findings import Coverage
-from ...phrases import count
-from ..findings import DamageError, Outcome
-from ..inventory import Weights
-from ..roles import parameter_total, training_state
-from ..work import Workers
+from tapreport.analyze.result.finding import Coverage
+from tapreport.analyze.result.phrases import count
+from tapreport.analyze.result.result import Result, Table
+from tapreport.analyze.weights.findings import DamageError
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.result import figure, skipped_entries, source_fields, weights_result
+from tapreport.analyze.weights.roles import parameter_total, training_state
+from tapreport.analyze.weights.work import Workers
+
 from .journal import Journal
 from .row import Row
 from .summary import Summary, summary_jobs
 
 
-@dataclass(frozen=True)
-class Scan(Outcome):
-    weights: Weights
-    rows: list[Row]
-    parameters: int
-
-    @property
-    def elements(self) -> int:
-        return sum(row.elements for row in self.rows)
-
-
-def scan(workers: Workers, weights: Weights, large: float, csv: Path | None) -> Scan:
+def scan(workers: Workers, weights: Weights, large: float, csv: Path | None) -> Result:
     tensors, unread = weights.with_values()
     journal = Journal(csv, weights, large) if csv and workers.ranks.rank == 0 else None
     rows, notes = workers.ranks.gather(lambda: journal.resume() if journal else ({}, []))[0]
@@ -49,4 +40,26 @@ def scan(workers: Workers, weights: Weights, large: float, csv: Path | None) -> 
     check = Coverage.of(
         "values", len(ordered), f"{count(values, 'value')} in {count(len(ordered), 'tensor')}", "no tensor"
     )
-    return Scan(findings, [check], weights, ordered, parameter_total(weights.tensors))
+    parameters = parameter_total(weights.tensors)
+    return weights_result(
+        findings,
+        [check],
+        if_clean=f"no fault in {count(len(ordered), 'tensor')}",
+        clean_place=weights.shown,
+        facts={"model": count(parameters, "parameter") + skipped_entries(weights)},
+        tables=[_table(ordered)] if ordered else [],
+        fields={"parameters": parameters, "tensor_elements": values, **source_fields(weights), "tensors": ordered},
+    )
+
+
+def _table(rows: list[Row]) -> Table:
+    cells = []
+    for row in rows:
+        figures = [figure(value, 4) for value in (row.min, row.max, row.mean, row.std)]
+        counts = [f"{number:,}" for number in (row.nan, row.inf, row.zeros, row.large)]
+        first = "-" if row.first_bad is None else str(list(row.first_bad))
+        cells.append([row.tensor, str(list(row.shape)), row.dtype, *figures, *counts, first, row.histogram])
+    header = ["tensor", "shape", "dtype", "min", "max", "mean", "std"]
+    header += ["NaN", "Inf", "zero", "large", "first bad", "histogram"]
+    marked = frozenset(number for number, row in enumerate(rows) if row.first_bad is not None)
+    return Table("", cells, header, text_columns=3, marked=marked, above_verdict=True)

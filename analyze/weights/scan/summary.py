@@ -7,10 +7,11 @@ from functools import partial, reduce
 
 import numpy as np
 
-from ..dtypes import Array, Dtype
-from ..tensor import Tensor
-from ..tiles import SLICE, Box, Index, earliest, slices
-from ..work import Job
+from tapreport.analyze.weights.dtypes import Array, Dtype
+from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.tiles import SLICE, Box, Index, earliest, slices
+from tapreport.analyze.weights.work import Job
+
 from .histogram import Histogram
 
 HUGE = 1e30
@@ -63,10 +64,10 @@ class Summary:
 
 def summary_jobs(tensor: Tensor, large: float) -> Iterator[Job[Summary]]:
     large = np.inf if tensor.dtype.is_raw else large
-    return (Job(box.volume * tensor.dtype.size, partial(_summarise, tensor, box, large)) for box in tensor.tiles())
+    return (Job(box.volume * tensor.dtype.size, partial(_summarize, tensor, box, large)) for box in tensor.tiles())
 
 
-def _summarise(tensor: Tensor, box: Box, large: float) -> Summary:
+def _summarize(tensor: Tensor, box: Box, large: float) -> Summary:
     dtype = tensor.dtype
     codes = dtype.unpack(tensor.read(box))
     if dtype.size <= 2 and len(codes) > SLICE // 2:

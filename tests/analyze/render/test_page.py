@@ -1,5 +1,6 @@
 import io
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,11 +8,12 @@ from PIL import Image
 from tokenizers import Tokenizer, models
 
 from fixtures.browser import chromium
-from tapreport.analyze.charts import HeatMap, Strip
-from tapreport.analyze.findings import Coverage, Finding, Verdict
-from tapreport.analyze.render.page import Page, write_page
-from tapreport.analyze.scratch import Timeline, Token
-from tapreport.tap.record import Checkpoint
+from tapreport.analyze.render.html import write_html
+from tapreport.analyze.result.charts import HeatMap, Strip
+from tapreport.analyze.result.finding import Coverage, Finding
+from tapreport.analyze.result.result import Result, Table
+from tapreport.analyze.result.timelines import Timeline, Timelines, Token
+from tapreport.tap.format.records import Checkpoint
 from tests.glm53 import write as write_glm53
 from tests.toy import TWINS, Ask, Toy, record, scale
 
@@ -165,16 +167,20 @@ def test_no_run_makes_a_page_of_5_mb(tmp_path):
         strip.add(step, range(64) if step % 500 == 0 else (0,))
     for pos in range(10**9 << 10, (10**9 + 128) << 10, 1 << 10):
         heat.add(pos, np.full(220, 123.456), 0.0123)
-    findings = (
+    findings = [
         Finding("k", "fault", f"{step % 99}{text}", text, step=step, rank=step % 64, req=text, next=text)
         for step in range(0, steps, 7)
-    )
+    ]
     tokens = [Token(step, step, 123_456, 0.123456) for step in range(steps)]
-    timelines = (Timeline(text, list(range(steps)), tokens) for _ in range(100))
+    source = SimpleNamespace(
+        requests=lambda containing: (f"{text}{i}" for i in range(100)),
+        timeline=lambda req: Timeline(req, list(range(steps)), tokens),
+    )
+    timelines, tables = Timelines(source, decode=lambda ids: text), [Table(text, [[text]] * 500)]
     checks = [Coverage(text, bool(i % 2), reason=text) for i in range(500)]
     facts = {f"{i}{text}": text for i in range(500)}
-    page = Page(Verdict.FAULT, text, findings, checks, facts, heat, strip, timelines, decode=lambda ids: text)
-    write_page(path := tmp_path / "report.html", page)
+    result = Result(findings, checks, facts=facts, tables=tables, timelines=timelines, heat=heat, strip=strip)
+    write_html(result, path := tmp_path / "report.html")
     assert path.read_text().count("<td") > 110 * 128
     assert path.stat().st_size < 5_000_000
 

@@ -64,8 +64,8 @@ def megatron_layer(hf):
 
 
 def megatron_state(hf, stacked=True):
-    prefixes = [f"model.layers.{number}." for number in range(2)]
-    layers = [megatron_layer({k.removeprefix(p): v for k, v in hf.items() if k.startswith(p)}) for p in prefixes]
+    prefix_keys = [f"model.layers.{number}." for number in range(2)]
+    layers = [megatron_layer({k.removeprefix(p): v for k, v in hf.items() if k.startswith(p)}) for p in prefix_keys]
     state = {"decoder.final_layernorm.weight": hf["model.norm.weight"]}
     state["embedding.word_embeddings.weight"] = torch.cat([hf["model.embed_tokens.weight"], made.randn(14, 18)])
     if not torch.equal(hf["lm_head.weight"], hf["model.embed_tokens.weight"]):

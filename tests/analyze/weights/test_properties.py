@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tapreport.analyze.errors import InputError
+from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.weights.diff.renames import Renames
-from tapreport.analyze.weights.files import Place
+from tapreport.analyze.weights.files import Location
 from tapreport.analyze.weights.findings import DamageError
 from tapreport.analyze.weights.formats.discover import open_weights
 from tapreport.analyze.weights.formats.pickles import unpickle
 from tapreport.analyze.weights.metrics import REPORTED, read_metrics
-from tapreport.analyze.weights.ranks import Ranks
+from tapreport.analyze.weights.process_group import ProcessGroup
 from tapreport.analyze.weights.scan.journal import cell
 from tapreport.analyze.weights.scan.run import scan
 from tapreport.analyze.weights.verify import verify
@@ -71,7 +71,7 @@ def reshaped(value, rng):
 
 def outcome_of(path, csv=None):
     """Anything but InputError fails the test."""
-    workers = Workers(Ranks(), remote=False)
+    workers = Workers(ProcessGroup(), remote=False)
     try:
         weights = open_weights(str(path))
         verify(workers, weights, False, [], None)
@@ -153,7 +153,7 @@ noise = st.text(st.characters(codec="utf-8", categories=["L", "N"]), min_size=1)
 def test_metrics_merge_a_steps_rows_and_count_the_rest(tmp_path_factory, lines, ending):
     path, lines = tmp_path_factory.getbasetemp() / "property.jsonl", [*lines, {"step": 0}]
     path.write_bytes(ending.join(line if isinstance(line, str) else json.dumps(line) for line in lines).encode())
-    metrics = read_metrics(Place.of(str(path)).file(), 1)
+    metrics = read_metrics(Location.of(str(path)).file(), 1)
     merged = {
         key: value for line in lines if isinstance(line, dict) and line["step"] == 1 for key, value in line.items()
     }
@@ -167,7 +167,7 @@ def test_damaged_metrics(tmp_path):
     for _ in range(ROUNDS):
         path.write_bytes(mutated(f"{json.dumps(row)}\n{json.dumps(reshaped(dict(row), rng))}\n".encode(), rng))
         try:
-            assert read_metrics(Place.of(str(path)).file(), 1).findings()  # no row has optim/grad_norm
+            assert read_metrics(Location.of(str(path)).file(), 1).findings()  # no row has optim/grad_norm
         except InputError:
             refused += 1
     assert 0 < refused < ROUNDS

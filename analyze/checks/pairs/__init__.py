@@ -1,5 +1,0 @@
-"""Rows with the same token prefix are the same computation, so they agree up to rounding."""
-
-from .check import Pairs
-
-__all__ = ["Pairs"]

@@ -1,0 +1,105 @@
+"""What a report says of the run as a whole."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from tapreport.analyze.reader.runs import Run
+from tapreport.analyze.result.finding import Coverage
+from tapreport.analyze.result.kinds import SECTIONS
+from tapreport.analyze.result.phrases import count, steps_named
+from tapreport.analyze.result.result import Result
+from tapreport.analyze.result.store import PairStep, ResultStore
+from tapreport.analyze.result.timelines import Decode, Timeline, Timelines
+from tapreport.analyze.result.verbosity import FULL, ONE_SCREEN
+from tapreport.tap.format.step_range import StepRange
+
+from .query import Query
+
+_LIMIT = "errors that are identical on every rank and request"
+_HEADER_KEYS = ("level", "model", "dtype", "device", "sizes", "versions", "engine", "settings")
+
+
+@dataclass
+class StepSpan:
+    """The steps that were read."""
+
+    first: int | None = None
+    last: int | None = None
+    count: int = 0
+
+    def add(self, step: int) -> None:
+        self.first = step if self.first is None else min(self.first, step)
+        self.last = max(self.last or step, step)
+        self.count += 1
+
+
+def report_result(
+    query: Query,
+    run: Run | None,
+    other_runs: list[Run],
+    span: StepSpan,
+    checks: list[Coverage],
+    store: ResultStore,
+    timelines: Timelines,
+) -> Result:
+    """Its findings, pairs and timelines are read from the store as they are rendered."""
+    ran, notes = sum(check.ran for check in checks), store.count_findings()
+    steps = "no steps" if span.first is None or span.last is None else steps_named(span.first, span.last)
+    foreign_headers = run.foreign_headers if run else {}
+    return Result(
+        store,
+        checks,
+        if_clean=f"{count(ran, 'check')} found no fault in {count(span.count, 'step')}",
+        hedge="no fault was found, but ",
+        clean_place=count(notes, "note") if notes else "",
+        remarks=[] if ran or any(finding.decides for finding in store) else [_why_nothing(query, span)],
+        limit=_LIMIT + (": try `tapreport reference` or `diff`" if run and run.header else ""),
+        facts={f"run {run.id}": f"{run.summary} · {steps}"} if run else {},
+        details=[f"rank {rank}: {json.dumps(own) if own else 'no header'}" for rank, own in foreign_headers.items()],
+        other_runs={other.id: other.summary + _started(other) for other in reversed(other_runs)},
+        timelines=timelines,
+        sections=dict.fromkeys(SECTIONS, ()) | {"pairs": map(_pair_line, store.pairs())},
+        verbosities=(FULL,) if query.req or query.steps != StepRange() else ONE_SCREEN,
+        fields={
+            "run": run and _describe(run),
+            "other_runs": [_describe(other) for other in other_runs],
+            "steps": span,
+            "pairs": store.pairs() if query.all_pairs else None,
+            "tokens": (_tokens(timelines.of(req), timelines.decode) for req in timelines.requests()),
+        },
+    )
+
+
+def _why_nothing(query: Query, span: StepSpan) -> str:
+    if span.count and query.req:
+        return f"No request id contains {query.req!r}."
+    if span.count:
+        return "Its steps hold no rows."
+    if query.steps != StepRange():
+        return f"The run has no step in {query.steps}."
+    return "The tap was armed, but the server has run no request."
+
+
+def _started(run: Run) -> str:
+    return f" · {datetime.fromtimestamp(run.started, UTC):%Y-%m-%d %H:%M:%S} UTC" if 0 < run.started < 1e11 else ""
+
+
+def _pair_line(pair: PairStep) -> str:
+    other = pair.other_req + ("" if pair.other_step == pair.step else f" (step {pair.other_step})")
+    result = f"first differs at {pair.first_diff}" if pair.first_diff else "identical"
+    return f"step {pair.step} position {pair.pos}  {other} / {pair.req}: {result} ({pair.differing}/{pair.compared})"
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    facts = {"id": run.id, "started": run.started or None, "ranks": sorted(run.segments)}
+    if run.foreign:
+        return facts | {"format": run.foreign.name, "headers": list(run.foreign_headers.values())}
+    return facts | {"format": "tapreport"} | {name: getattr(run.header, name) for name in _HEADER_KEYS}
+
+
+def _tokens(timeline: Timeline, decode: Decode | None) -> dict[str, Any]:
+    prompt_text = decode(timeline.prompt) if decode and timeline.prompt is not None else None
+    text = decode([token.token for token in timeline.tokens]) if decode else None
+    return {**vars(timeline), "prompt_text": prompt_text, "text": text}

@@ -1,0 +1,34 @@
+"""`tapreport diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tapreport.analyze.cli.options import Html, Json, Req, RunId, Steps, Tokenizer, epilog, foreign_formats, step_range
+from tapreport.analyze.cli.output import finish
+
+
+def register(app: typer.Typer) -> None:
+    app.command(epilog=epilog("tapreport diff tap-good tap-bad --html diff.html"))(diff)
+
+
+def diff(
+    good: Annotated[Path, typer.Argument(metavar="GOOD", help="The tap of a run that was right.")],
+    bad: Annotated[Path, typer.Argument(metavar="BAD", help="The tap of the run under test, on the same prompts.")],
+    steps: Steps = "",
+    req: Req = "",
+    run: RunId = None,
+    good_run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run in GOOD, not the latest.")] = None,
+    tokenizer: Tokenizer = None,
+    html: Html = None,
+    as_json: Json = False,
+) -> None:
+    """Find the first position and layer where a run diverges from a good one."""
+    from tapreport.analyze.diff.recording import Source
+    from tapreport.analyze.diff.runs import diff_runs
+    from tapreport.analyze.diff.summary import diff_result
+
+    formats = foreign_formats()
+    sources = Source(good, good_run, formats=formats), Source(bad, run, step_range(steps), req, formats=formats)
+    finish(diff_result(diff_runs(*sources, tokenizer), with_heat=html is not None), as_json, html)

@@ -1,0 +1,50 @@
+"""`tapreport DIR`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tapreport.analyze.cli.options import Html, Json, epilog, foreign_formats, step_range
+from tapreport.analyze.cli.output import finish
+from tapreport.analyze.result.errors import InputError
+
+from .compare import compare
+
+
+def register(app: typer.Typer) -> None:
+    app.command(epilog=epilog("tapreport vllm-tap --steps 200-320"))(report)
+
+
+def report(
+    folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="The tap folder, or one of its files.")] = None,
+    steps: Annotated[str, typer.Option(metavar="A-B", help="Only these steps: A-B, A-, -B or A.")] = "",
+    req: Annotated[str, typer.Option(metavar="SUBSTR", help="Only requests whose id contains this.")] = "",
+    all_pairs: Annotated[bool, typer.Option("--all-pairs", help="List every comparison of twins.")] = False,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run, not the latest.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="PATH", help="Show tokens as text with this.")] = None,
+    html: Html = None,
+    as_json: Json = False,
+    dumps: Annotated[
+        tuple[Path, Path] | None, typer.Option("--compare", metavar="A B", help="The same as `tapreport compare A B`.")
+    ] = None,
+    pos: Annotated[int | None, typer.Option(hidden=True)] = None,
+    rel: Annotated[float | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Check a tap, and say what went wrong first. This is the default command."""
+    if dumps:
+        if pos is None:
+            raise InputError("--compare needs --pos N, the position of the row")
+        compare(*dumps, pos, [req] if req else None, rel, as_json)
+    if folder is None:
+        raise InputError("name a tap folder, as in `tapreport vllm-tap`")
+    wanted_steps = step_range(steps)
+    if "numpy" not in sys.modules:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it would start a thread for each core, and get no work
+    from tapreport.analyze.checks.query import Query
+    from tapreport.analyze.checks.run import build_report
+
+    query = Query(wanted_steps, req, run, all_pairs, tokenizer, charts=html is not None)
+    finish(build_report(folder, query, foreign_formats()), as_json, html)

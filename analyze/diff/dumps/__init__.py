@@ -1,0 +1,1 @@
+"""`tapreport compare`: one row of two dumps. It imports torch."""

@@ -1,0 +1,1 @@
+"""Finds a tap's files, groups them into runs, and streams their records."""

@@ -1,0 +1,78 @@
+"""The one loop over a run's replicas, ranks and steps."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tapreport.analyze.result.charts import Strip
+from tapreport.analyze.result.store import ResultStore
+from tapreport.tap.format.records import ErrorRecord
+from tapreport.tap.format.step_range import StepRange
+
+from .gaps import GapFinder, file_notes, missing_rank, recorder_error
+from .runs import Run, Tap
+from .stream import BetweenSteps, RankStream, StepGroup, merge_ranks
+
+
+class RunReader:
+    """Yields one replica's steps after another's, and adds to `store` a note for whatever is missing from `steps`."""
+
+    def __init__(
+        self,
+        tap: Tap,
+        run: Run,
+        store: ResultStore,
+        steps: StepRange,
+        read_from: int | None,
+        *,
+        on_between_steps: Callable[[int, BetweenSteps], None] | None = None,
+        draws: bool = False,
+    ) -> None:
+        """It reads from step `read_from`, which may be before `steps`. `on_between_steps` is given the rank.
+
+        `draws` is for a page: the reader then fills in `strip`, and reads every hash.
+        """
+        self._run, self._store, self._steps, self._on_between_steps = run, store, steps, on_between_steps
+        self.other_runs = [other for other in tap.runs if other is not run]
+        expected = [rank for ranks in run.replicas for rank in ranks]
+        self.strip = Strip(expected) if draws else None
+        self.streams: dict[int, RankStream[Any]] = {
+            rank: RankStream(
+                segments,
+                replace(steps, first=read_from),
+                partial(self._on_error, rank),
+                partial(self._pass_on, rank) if on_between_steps else None,
+                skim=not (draws and run.foreign),
+            )
+            for rank, segments in sorted(run.segments.items())
+        }
+        for note in file_notes(tap, run):
+            store.add_finding(note)
+        for rank in (rank for rank in expected if rank not in run.segments):
+            store.add_finding(missing_rank(rank, self.other_runs))
+
+    def __iter__(self) -> Iterator[StepGroup[Any]]:
+        for ranks in self._run.replicas:
+            present = {rank: self.streams[rank] for rank in ranks if rank in self.streams}
+            gaps = GapFinder(self._store, list(present), self._steps)
+            for group in merge_ranks(present):
+                if group.step in self._steps:
+                    gaps.on_step(group)
+                    if self.strip:
+                        self.strip.add(group.step, group.records)
+                yield group
+            gaps.finish(present)
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the run has steps after `steps`. It is known once they have been read."""
+        return any(stream.goes_on for stream in self.streams.values())
+
+    def _on_error(self, rank: int, record: ErrorRecord) -> None:
+        if self._steps.overlaps(record.step, record.last_step):
+            self._store.add_finding(recorder_error(rank, record))
+
+    def _pass_on(self, rank: int, step: int, record: BetweenSteps) -> None:
+        if self._on_between_steps and max(step, 1) in self._steps:
+            self._on_between_steps(rank, record)

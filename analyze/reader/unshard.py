@@ -1,0 +1,99 @@
+"""Joins the ranks' fingerprints into those of the unsharded model, so that any two layouts compare."""
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapreport.tap.format.fingerprints import SUMS, UNITS_PER_NORM
+from tapreport.tap.format.records import LOCAL, Header, Step
+
+from .checkpoints import CheckpointOrder
+
+# One row at one checkpoint. A hash of 0 is not taken. `parts` is above 1 where each rank holds a part that is no
+# slice of the whole, such as a partial sum, and which compares only with as many parts.
+MERGED = np.dtype(
+    [("hash", "<u8"), ("nonfinite", "<u4"), ("parts", "<u4"), ("norm", "<f4"), ("peak", "<f4"), ("sums", "<f4", SUMS)]
+)
+MergedFingerprints = NDArray[Any]
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def fingerprints_of(step: Step) -> MergedFingerprints:
+    """One rank's own, [rows, its checkpoints]."""
+    fingerprints = step.fingerprints
+    cells, norms = np.empty(fingerprints.hashes.shape, MERGED), fingerprints.sketches["norm"]
+    cells["hash"], cells["nonfinite"], cells["parts"], cells["norm"] = (
+        fingerprints.hashes,
+        fingerprints.nonfinite,
+        1,
+        norms,
+    )
+    with np.errstate(all="ignore"):
+        cells["peak"] = fingerprints.sketches["peak"] * norms
+        cells["sums"] = (fingerprints.sketches["sums"] * (norms / UNITS_PER_NORM)[..., None]).clip(-_LARGEST, _LARGEST)
+    return cells
+
+
+def joined(shards: MergedFingerprints) -> MergedFingerprints:
+    """[pieces, ...] as one. It is taken only if they all are."""
+    if len(shards) == 1:
+        return np.asarray(shards[0])
+    whole = np.empty(shards.shape[1:], MERGED)
+    whole["hash"] = shards["hash"].sum(0) * shards["hash"].all(0)
+    whole["nonfinite"], whole["parts"], whole["peak"] = shards["nonfinite"].sum(0), 1, shards["peak"].max(0)
+    with np.errstate(all="ignore"):
+        whole["norm"] = np.hypot.reduce(shards["norm"], 0).clip(max=_LARGEST)
+        whole["sums"] = shards["sums"].sum(0).clip(-_LARGEST, _LARGEST)
+    return whole
+
+
+class ShardMap:
+    """Which ranks hold which piece of each checkpoint."""
+
+    def __init__(self, headers: dict[int, Header]) -> None:
+        self.headers, self.checkpoints = headers, CheckpointOrder(headers).checkpoints
+        self.indices = {
+            checkpoint.name: checkpoint_index for checkpoint_index, checkpoint in enumerate(self.checkpoints)
+        }
+        self.shard_owners = cache(self._shard_owners)
+        self._groups = cache(self._group)
+
+    def _shard_owners(self, ranks: tuple[int, ...], view: int) -> dict[int, list[tuple[int, int]]]:
+        """For each checkpoint that `ranks` hold all of, the rank and column of each piece, in order.
+
+        Where several ranks hold a piece, it comes from the one whose TP coordinate is `view`.
+        """
+        shards: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
+        needed = {}
+        for rank in sorted(ranks, key=lambda rank: self.headers[rank].coords.tp != view):
+            header = self.headers[rank]
+            for column, checkpoint in enumerate(header.checkpoints):
+                checkpoint_index, local = self.indices[checkpoint.name], checkpoint.layout == LOCAL
+                shards[checkpoint_index].setdefault(header.coords.tp if local else checkpoint.shard, (rank, column))
+                needed[checkpoint_index] = header.sizes.tp if local else checkpoint.shards
+        return {at: [own[n] for n in sorted(own)] for at, own in shards.items() if len(own) == needed[at]}
+
+    def whole(self, own: dict[int, MergedFingerprints], view: int) -> MergedFingerprints:
+        """[rows, all checkpoints], from each rank's own cells."""
+        result = np.zeros((len(next(iter(own.values()))), len(self.checkpoints)), MERGED)
+        for (local, ranks), (indices, columns) in self._groups(tuple(own), view).items():
+            shards = np.stack([own[rank][:, at] for rank, at in zip(ranks, columns, strict=True)])
+            cells = joined(shards)
+            if local and len(ranks) > 1:  # a model that defers its all-reduce still has replicated norms
+                cells["parts"] = len(ranks)
+                cells = np.where((shards["hash"] == shards["hash"][0]).all(0), shards[0], cells)
+            result[:, indices] = cells
+        return result
+
+    def _group(self, ranks: tuple[int, ...], view: int) -> dict[tuple[bool, tuple[int, ...]], tuple[Any, Any]]:
+        """Checkpoints that the same ranks hold are joined together: their places, and their columns on each."""
+        groups = defaultdict(list)
+        for checkpoint_index, shards in self.shard_owners(ranks, view).items():
+            shard_owners, columns = zip(*shards, strict=True)
+            groups[self.checkpoints[checkpoint_index].layout == LOCAL, shard_owners].append(
+                (checkpoint_index, *columns)
+            )
+        return {key: (np.array(table)[:, 0], np.array(table)[:, 1:].T) for key, table in groups.items()}

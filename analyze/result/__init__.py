@@ -1,0 +1,1 @@
+"""What every command returns, and every renderer draws."""

@@ -1,0 +1,50 @@
+"""Small pieces of English for messages."""
+
+import math
+import re
+from collections.abc import Iterable
+
+# Request ids and tokens come from a server's clients, and must not steer the terminal.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def ranks_named(ranks: list[int]) -> str:
+    return f"rank{'' if len(ranks) == 1 else 's'} {listed(ranks)}"
+
+
+def steps_named(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def agree_through(last_good: str | None) -> str:
+    """What comes between two things' names and "differ"."""
+    return f"agree through {last_good}, then " if last_good else ""
+
+
+def percent(fraction: float) -> str:
+    """A distance between fingerprints, which cannot resolve less than 0.03%."""
+    if math.isinf(fraction):
+        return "non-finite values"
+    if fraction < 3e-4:
+        return "under 0.03%"
+    return f"{fraction:.0%}" if fraction >= 0.095 else f"{fraction * 100:.2g}%"
+
+
+def shortened(text: str, most: int) -> str:
+    """At most `most` characters, cut in the middle: ids and names differ at both ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""The adapter for vLLM. `plugin` is its entry point."""

@@ -1,0 +1,1 @@
+"""The engine's side of the recorder. It queues work on the device, and never waits for it."""

@@ -1,0 +1,279 @@
+"""The engine's side of the cache ledger: it has cache rows hashed, and chooses which old rows to re-check."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapreport.tap.format.types import Ints
+from tapreport.tap.kernels.descs import STATES, TOKENS, DescTable
+from tapreport.tap.messages.audit import AuditInputs, CacheLayout, HashColumn
+from tapreport.tap.messages.block_tables import Blocks, BlockTables, CacheGroupSpec, CacheRows, RequestBlocks
+from tapreport.tap.messages.step import Batch
+
+from .step_buffer import FINAL_AUDIT_BUDGETS, MOST_TABLE_ENTRIES, Gather, Limits, StepBuffer
+
+_SWEEP_STEPS = 16
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers whose caches share their slots.
+
+    In a recurrent view, `block_size` is 1, or the number of states that a block holds as overlapping windows.
+    """
+
+    views: dict[str, Tensor]  # by checkpoint: [blocks, block_size, outer, inner]
+    spec: CacheGroupSpec | None  # None: its rows are fingerprinted when they are written, and the ledger skips them
+    # For a cache in which a step overwrites its own rows: the slots, with -1 for each token whose row is gone.
+    written: Callable[[Tensor], Tensor] | None = None
+
+
+class CacheReader:
+    """A step is `audit_before_free`, `open_step`, block updates, `before_forward`, `after_forward`, `close_step`."""
+
+    def __init__(self, buffer: StepBuffer, limits: Limits, budget: int) -> None:
+        self._buffer, self._limits, self._budget = buffer, limits, budget
+        self._reads: dict[int, list[DescTable]] = {}
+        self._layout = CacheLayout({}, {}, limits.max_num_reqs, False)
+        self._tables = BlockTables({}, limits.max_num_reqs)
+        self._inputs = AuditInputs()
+        self._paged: dict[
+            int, tuple[int, int]
+        ] = {}  # for each paged group, the most rows in a step and in a final audit
+        self._sweeps: dict[int, deque[tuple[CacheRows, int]]] = {}  # for each step: rows, and how many it leaves out
+        self._cursors: dict[int, tuple[int, int]] = {}
+        self._states: dict[int, list[tuple[DescTable, Tensor]]] = {}
+        self._undelivered = False
+        self._needs_snapshot = True
+        self._written: dict[int, Callable[[Tensor], Tensor]] = {}
+        self._device_tables: Sequence[Tensor] = ()
+
+    def resend_block_tables(self) -> None:
+        self._needs_snapshot = True
+
+    def bind(self, caches: dict[int, CacheGroup], loads_blocks: bool) -> None:
+        """Call it again whenever the caches move. What they held is then forgotten, but not who holds which block."""
+        self._reads = {group: self._describe(cache.views) for group, cache in caches.items()}
+        self._written = {group: cache.written for group, cache in caches.items() if cache.written}
+        specs = {group: cache.spec for group, cache in caches.items() if cache.spec}
+        columns = {group: _columns(caches[group], self._reads[group]) for group in specs}
+        self._layout = CacheLayout(specs, columns, self._limits.max_num_reqs, loads_blocks)
+        if specs.keys() != self._tables.specs.keys():
+            self._tables = BlockTables(specs, self._limits.max_num_reqs)
+        self._tables.specs = specs
+        paged = [group for group, spec in specs.items() if not spec.recurrent]
+        self._paged = {group: self._most_rows(caches[group], len(paged)) for group in paged}
+        self._sweeps = {group: deque() for group in paged}
+        self._needs_snapshot = True
+
+    @property
+    def desc_tables(self) -> list[DescTable]:
+        return [table for tables in self._reads.values() for table in tables]
+
+    def unbind(self) -> None:
+        """The caches' memory may be unmapped or freed from now on, until the next `bind`."""
+        self._reads, self._states, self._written, self._needs_snapshot = {}, {}, {}, True
+
+    def audit_before_free(self, reqs: Iterable[str] | None) -> AuditInputs | None:
+        """The final audit of the rows of requests that have ended (None: all), and of rows that left a window.
+
+        It must come before the engine touches the cache again. The result goes in a message of its own.
+        """
+        tables = self._tables
+        blind = self._needs_snapshot or self._undelivered
+        live = tables.req_id_to_index
+        leaving = [live[req] for req in (live if reqs is None else reqs) if req in live]
+        if not leaving and not tables.slides:
+            return None
+        final = AuditInputs()
+        for group, (_, most) in self._paged.items():
+            block_size = tables.specs[group].block_size
+            spans = [
+                (req_index, first * block_size, (end - first) * block_size)
+                for req_index, first, end in tables.slide(group)
+            ]
+            if leaving:
+                starts, lengths = tables.spans(group)
+                spans += [(req_index, starts[req_index], lengths[req_index]) for req_index in leaving]
+            if spans:
+                self._final_audit(group, np.array(spans), 0 if blind else most, final)
+        return final if final.audited or final.unaudited else None
+
+    def release(self, req: str) -> None:
+        """The request holds no block from now on."""
+        if (req_index := self._tables.req_id_to_index.get(req)) is None:
+            return
+        self._tables.release(req_index)
+        # The ledger applies releases first, so nothing that this request did before may follow one.
+        updates = self._inputs.updates
+        admitted = [held for held in updates.admitted if held.req_index != req_index]
+        if len(admitted) == len(updates.admitted):
+            updates.released.append(req_index)
+        updates.admitted = admitted
+        updates.appended = [each for each in updates.appended if each[0] != req_index]
+
+    def replace_blocks(self, held: RequestBlocks) -> None:
+        """Sets a request's whole table. If it was live, the rows that it gives up get no final audit."""
+        tables, before = self._tables, {}
+        for group in self._paged if held.req in tables.req_id_to_index else ():
+            start, length = (values[held.req_index] for values in tables.spans(group))
+            rows = np.full(length, held.req_index), np.arange(start, start + length)
+            before[group] = rows, tables.slots(group, *rows)
+        self.release(held.req)
+        tables.add_request(held)
+        self._inputs.updates.admitted.append(held)
+        for group, (rows, slots) in before.items():
+            self._inputs.unaudited += int(np.count_nonzero(slots != tables.slots(group, *rows)))
+
+    def append_blocks(self, req: str, blocks: Blocks) -> None:
+        if (req_index := self._tables.req_id_to_index.get(req)) is not None:
+            self._tables.append_blocks(req_index, blocks)
+            self._inputs.updates.appended.append((req_index, blocks))
+
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        self._inputs.updates.copied += pairs
+
+    def before_forward(
+        self, batch: Batch, tables: Sequence[Tensor], seq_lens: Tensor, num_accepted_tokens: Tensor | Gather | None
+    ) -> None:
+        """Hashes the recurrent states that the step is about to read. `tables` are the device's block tables."""
+        self._states, self._device_tables = {}, tables
+        for group, spec in self._layout.specs.items():
+            if spec.recurrent:
+                self._states[group] = self._find_states(group, tables[group][: len(batch.reqs)], seq_lens)
+                self._inputs.states_before[group] = self._buffer.hash_cache(self._states[group])
+        if num_accepted_tokens is not None:
+            self._inputs.num_accepted_tokens = self._buffer.stage_tensor(num_accepted_tokens)
+
+    def after_forward(self, batch: Batch, slots: dict[int, Tensor]) -> None:
+        """`slots` are int64 and contiguous, for each group that has them."""
+        buffer, inputs = self._buffer, self._inputs
+        for group in self._layout.specs:
+            self._stage_block_table(group, batch, self._device_tables[group])
+        for group, reads in self._states.items():
+            for table, index in reads:
+                buffer.fingerprint_cache(table, index, STATES)
+            inputs.states_after[group] = buffer.hash_cache(reads)
+        for group, index in slots.items():
+            if group in self._written:
+                index = self._written[group](index)
+            for table in self._reads.get(group, ()):
+                buffer.fingerprint_cache(table, index, TOKENS)
+            if group in self._paged:
+                inputs.written[group] = buffer.hash_cache([(table, index) for table in self._reads[group]])
+                self._audit(group)
+
+    def open_step(self) -> None:
+        if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes
+            self._inputs, self._needs_snapshot = AuditInputs(), True
+        self._undelivered = True
+
+    def begin(self, batch: Batch) -> None:
+        self._tables.ends[batch.req_indices] = batch.num_computed_tokens
+
+    def close_step(self, batch: Batch, delivered: bool) -> AuditInputs | None:
+        inputs, self._inputs = self._inputs, AuditInputs()
+        if delivered and self._needs_snapshot:
+            self._needs_snapshot = False
+            inputs.layout, inputs.updates = self._layout, self._tables.snapshot()
+        self._undelivered = not delivered
+        self._tables.ends[batch.req_indices] = batch.num_computed_tokens + batch.num_scheduled_tokens
+        return inputs if self._layout.specs else None
+
+    def _describe(self, views: dict[str, Tensor]) -> list[DescTable]:
+        hash_columns = {name: column for column, name in enumerate(views)}
+        alike: dict[object, dict[str, Tensor]] = {}
+        for name, view in views.items():
+            alike.setdefault((view.dtype, view.shape[1]), {})[name] = view
+        return [self._buffer.describe_cache(some, hash_columns) for some in alike.values()]
+
+    def _most_rows(self, cache: CacheGroup, groups: int) -> tuple[int, int]:
+        row_bytes = sum(view.shape[2] * view.shape[3] * view.element_size() for view in cache.views.values())
+        room = self._buffer.audit_room // groups // (4 * len(cache.views))
+        wanted = -(-self._budget // (groups * row_bytes))
+        return min(wanted, room), min(wanted * FINAL_AUDIT_BUDGETS, room)
+
+    def _final_audit(self, group: int, spans: Ints, most: int, final: AuditInputs) -> None:
+        req_indices, starts, lengths = spans.T
+        total = int(lengths.sum())
+        rows = self._rows(group, req_indices, starts, lengths, np.arange(min(total, most)))
+        final.unaudited += total - min(total, most)
+        if len(rows.slots):
+            if not final.audited:
+                self._buffer.begin_between_steps()
+            self._hash(group, rows, final)
+
+    def _audit(self, group: int) -> None:
+        """Sweeps over the live rows, from where the last step stopped."""
+        if not self._sweeps[group]:
+            self._plan_sweep(group)
+        if sweep := self._sweeps[group]:
+            rows, waiting = sweep.popleft()
+            self._inputs.waiting += waiting
+            self._hash(group, rows, self._inputs)
+        else:
+            self._inputs.waiting += int(self._tables.spans(group)[1].sum())
+
+    def _plan_sweep(self, group: int) -> None:
+        """Chooses rows for several steps at once. The ledger passes over those that are freed meanwhile."""
+        starts, lengths = self._tables.spans(group)
+        total = int(lengths.sum())
+        if not (each := min(total, self._paged[group][0])):
+            return
+        steps = min(total // each, _SWEEP_STEPS)
+        req_index, position = self._cursors.get(group, (0, 0))
+        first = lengths[:req_index].sum() + min(max(position - starts[req_index], 0), lengths[req_index])
+        rows = self._rows(group, None, starts, lengths, (first + np.arange(steps * each)) % total)
+        self._cursors[group] = rows.req_indices[-1], rows.positions[-1] + 1
+        stops = zip(*(column.reshape(steps, each) for column in rows), strict=True)
+        self._sweeps[group].extend((CacheRows(*stop), total - each) for stop in stops)
+
+    def _rows(self, group: int, req_indices: Ints | None, starts: Ints, lengths: Ints, chosen: Ints) -> CacheRows:
+        """Rows number `chosen` of some spans, laid end to end. By default, span `i` is of request index `i`."""
+        ends = lengths.cumsum()
+        spans = ends.searchsorted(chosen, "right")
+        owners, positions = (
+            spans if req_indices is None else req_indices[spans],
+            (starts + lengths - ends)[spans] + chosen,
+        )
+        return CacheRows(owners, positions, self._tables.slots(group, owners, positions))
+
+    def _hash(self, group: int, rows: CacheRows, inputs: AuditInputs) -> None:
+        index = self._buffer.upload(rows.slots)
+        inputs.audited[group] = rows, self._buffer.hash_cache([(table, index) for table in self._reads[group]])
+
+    def _find_states(self, group: int, table: Tensor, seq_lens: Tensor) -> list[tuple[DescTable, Tensor]]:
+        """With drafts, a request has a state for each: in the blocks that follow, or as windows on the first."""
+        spec, states = self._layout.specs[group], self._limits.decode_query_len
+        nth = torch.arange(states, device=table.device)
+        if spec.moves:  # only the device knows how many drafts were accepted
+            columns = (seq_lens[: len(table), None] - 1) // spec.block_size + nth
+            blocks = table.gather(1, columns.clamp_(0, table.shape[1] - 1)).long()
+        else:
+            blocks = table[:, :states].long().contiguous()
+        return [
+            (read, blocks if read.descs[0].block_size == 1 else blocks[:, :1] * states + nth)
+            for read in self._reads[group]
+        ]
+
+    def _stage_block_table(self, group: int, batch: Batch, table: Tensor) -> None:
+        """Tables too wide for one step are taken a strip at a time."""
+        entries, reqs = self._layout.specs[group].kernel_blocks_per_block, len(batch.reqs)
+        used = self._tables.widest(group)
+        width = min(used, max(MOST_TABLE_ENTRIES // (len(self._layout.specs) * reqs * entries), 1))
+        start = min(int(batch.num_computed_tokens[0]) % -(-used // width) * width, used - width) if width < used else 0
+        strip = table.as_strided(
+            (reqs, width * entries),
+            table.stride(),
+            table.storage_offset() + start * entries,
+        )
+        self._inputs.block_tables[group] = start, self._buffer.stage_tensor(strip)
+
+
+def _columns(cache: CacheGroup, reads: list[DescTable]) -> list[HashColumn]:
+    descs = sorted((desc for table in reads for desc in table.descs), key=lambda desc: desc.hash_column)
+    return [HashColumn(name, s.first, s.outer * s.inner) for name, s in zip(cache.views, descs, strict=True)]

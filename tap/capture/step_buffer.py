@@ -1,0 +1,235 @@
+"""The device's side of one step: tensors in, fingerprints and dump candidates out, in fixed buffers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tapreport.tap.format.fingerprints import RAW, RAW_WORDS
+from tapreport.tap.format.records import Checkpoint
+from tapreport.tap.format.types import Ints
+from tapreport.tap.kernels import Kernels
+from tapreport.tap.kernels.descs import (
+    LOGITS,
+    ROW_MAP_HEAD,
+    TOKENS,
+    DescTable,
+    OutputBuffers,
+    TensorDesc,
+    geometry_of_cache,
+    geometry_of_rows,
+    staged,
+)
+from tapreport.tap.messages.ring import RingSlice, TensorSlot
+from tapreport.tap.messages.step import RowSelection
+from tapreport.tap.settings import Settings
+
+from .ring import D2HRing, aligned
+
+# How many of the best logits are kept. A sampled token is judged by its logit, so a tie among these is no miss.
+TOP_LOGITS = 8
+_MB = 1 << 20
+_BYTES_PER_TOKEN = 512  # its id, position, slots, counters and best logits, with room to spare
+_MOST_AUDIT_ROOM = 128 * _MB
+FINAL_AUDIT_BUDGETS = 8  # the final audit of a request's rows may read this many steps' audit budgets
+MOST_TABLE_ENTRIES = 1 << 18  # of the device's block tables, in one step
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The engine's largest step."""
+
+    max_num_reqs: int
+    max_num_tokens: int
+    decode_query_len: int = 1  # for one request, drafts included
+
+
+class Gather(NamedTuple):
+    """`source[indices]`, which is then read straight into the recorder's buffer."""
+
+    source: Tensor
+    indices: Tensor
+
+
+class _Row(NamedTuple):
+    """A checkpoint's row, as it was first seen."""
+
+    width: int
+    dtype: torch.dtype
+    fields: tuple[int, ...]  # of a `TensorDesc`, from `first` to `held_at`
+
+
+class StepBuffer:
+    """Every method only queues work on the device. None reads a result."""
+
+    def __init__(
+        self, settings: Settings, checkpoints: list[Checkpoint], limits: Limits, device: torch.device, kernels: Kernels
+    ) -> None:
+        self._checkpoints, self._device = checkpoints, device
+        self._columns = {checkpoint.name: column for column, checkpoint in enumerate(checkpoints)}
+        per_request = limits.max_num_tokens if settings.rows is None else max(settings.rows, limits.decode_query_len)
+        self._most_rows = max(1, min(limits.max_num_tokens, limits.max_num_reqs * per_request))
+        # A hash takes 4 bytes, and a layer's row seldom less than 256.
+        self.audit_room = min(max(settings.audit_bytes(device.type) * FINAL_AUDIT_BUDGETS // 64, _MB), _MOST_AUDIT_ROOM)
+        per_checkpoint = self._most_rows * RAW.itemsize + 4 * (
+            limits.max_num_tokens + 2 * limits.max_num_reqs * limits.decode_query_len
+        )
+        step_bytes = per_checkpoint * len(checkpoints) + limits.max_num_tokens * _BYTES_PER_TOKEN + _MB
+        step_bytes += self.audit_room + 4 * MOST_TABLE_ENTRIES
+        self.numbers = D2HRing(device, step_bytes, max(64 * _MB, 2 * step_bytes))
+        vector_bytes = 64 * _MB if settings.level == "light" else 256 * _MB
+        self.vectors = D2HRing(device, vector_bytes, 2 * vector_bytes)
+        self._row_map = torch.zeros(ROW_MAP_HEAD + self._most_rows, 4, dtype=torch.int64, device=device)
+        self._outputs = OutputBuffers(self._row_map, self.numbers.buffer, len(checkpoints), self.vectors.buffer)
+        self._kernels = kernels
+        self._rows: dict[str, _Row] = {}
+        self._selection: RowSelection | None = None  # the one that the device has
+        self._held_bytes = 0
+        self._step_rows = self._step_candidates = self._step_tokens = 0
+
+    def begin(self, selection: RowSelection) -> TensorSlot:
+        """Returns where the step's fingerprints will be."""
+        if len(selection.rows) > self._most_rows:
+            raise MemoryError("the step has more rows than the engine's limits allow")
+        if selection is not self._selection:
+            row_map = staged(torch.from_numpy(selection.row_map), self._device)
+            self._row_map[: len(selection.row_map)].copy_(row_map, non_blocking=True)
+            self._selection, self._step_tokens = selection, int(selection.row_map[0, TOKENS])
+        self._step_rows, self._step_candidates = len(selection.rows), len(selection.dump_candidates)
+        self.numbers.clear()
+        slot, fingerprints = self.numbers.claim((len(selection.rows), len(self._checkpoints), RAW_WORDS), torch.int64)
+        fingerprints.zero_()  # so that a checkpoint that does not fire reads as not taken
+        return slot
+
+    def begin_between_steps(self) -> None:
+        """Starts a message that belongs to no step."""
+        self.numbers.clear()
+        self._step_candidates = 0
+
+    def stage_tensor(self, tensor: Tensor | Gather) -> TensorSlot:
+        """Copies a small tensor whole, for the writer to read."""
+        if isinstance(tensor, Gather):
+            slot, copy = self.numbers.claim(tensor.indices.shape, tensor.source.dtype)
+            torch.index_select(tensor.source, 0, tensor.indices, out=copy)
+        else:
+            slot, copy = self.numbers.claim(tensor.shape, tensor.dtype)
+            copy.copy_(tensor)
+        return slot
+
+    def stage_index(self, index: Tensor) -> tuple[TensorSlot, Tensor]:
+        """The same, and also returns the copy, which is int64 and contiguous as the kernels need."""
+        slot, copy = self.numbers.claim(index.shape, torch.int64)
+        return slot, copy.copy_(index)
+
+    def fingerprint(self, name: str, tensor: Tensor, row_kind: int = TOKENS) -> None:
+        """Fingerprints the chosen rows of [tokens, ...] or [1, tokens, ...].
+
+        The launch depends on the tensor's shape and not on the step, so a graph may capture it. With
+        another number of rows than the step has tokens, the checkpoint stays untaken.
+        """
+        if not (elements := tensor.numel()):
+            return
+        axis = int(self._is_batch_first(name, tensor))
+        if (geometry := geometry_of_rows(tensor, axis)) is None:
+            self.fingerprint(name, tensor.contiguous(), row_kind)
+            return
+        rows = geometry[1]
+        desc = TensorDesc._make((*geometry, *self._row(name, elements // rows, tensor.dtype).fields, 0))
+        programs = min(rows, self._most_rows) if row_kind == TOKENS else self._step_rows
+        if programs:
+            self._kernels.fingerprint_tensor(tensor, desc, self._outputs, row_kind, programs)
+
+    def fingerprint_logits(self, name: str, logits: Tensor) -> None:
+        """Fingerprints [rows with logits, vocabulary]."""
+        self.fingerprint(name, logits, LOGITS)
+
+    def stage_top_logits(self, logits: Tensor) -> tuple[TensorSlot, TensorSlot]:
+        """The ids and the values of each row's best logits."""
+        rows, vocabulary = logits.shape
+        shape = rows, min(TOP_LOGITS, vocabulary)
+        ids_slot, ids = self.numbers.claim(shape, torch.int64)
+        values_slot, values = self.numbers.claim(shape, torch.float32)
+        if logits.dtype == torch.float32:
+            torch.topk(logits, shape[1], out=(values, ids))
+        else:
+            for kept, top in zip((values, ids), logits.topk(shape[1]), strict=True):
+                kept.copy_(top)
+        return ids_slot, values_slot
+
+    def describe_cache(self, views: dict[str, Tensor], hash_columns: dict[str, int]) -> DescTable:
+        """Describes checkpoints of one dtype that lie in a cache, as [blocks, block_size, outer, inner] each."""
+        descs = [
+            TensorDesc._make(
+                (
+                    *geometry_of_cache(view),
+                    *self._row(name, view.shape[2] * view.shape[3], view.dtype).fields,
+                    hash_columns[name],
+                )
+            )
+            for name, view in views.items()
+        ]
+        return DescTable(list(views.values()), descs)
+
+    def fingerprint_cache(self, table: DescTable, index: Tensor, row_kind: int) -> None:
+        """Fingerprints the chosen rows. `index`, int64 and contiguous, says where each token or state lies."""
+        if self._step_rows:
+            self._kernels.fingerprint_cache(table, index, self._outputs, row_kind, self._step_rows)
+
+    def hash_cache(self, reads: list[tuple[DescTable, Tensor]]) -> TensorSlot:
+        """int32 [rows, layers]: the hashes of the rows that each table's index names."""
+        columns = sum(len(table.descs) for table, _ in reads)
+        if (slot := self.numbers.reserve((reads[0][1].numel(), columns), torch.int32)) is None:
+            raise MemoryError("no room for the cache's hashes")
+        self.numbers.round_up()
+        for table, index in reads:
+            self._kernels.hash_cache(table, index, self.numbers.buffer, slot.start, columns)
+        return slot
+
+    def upload(self, index: Ints) -> Tensor:
+        return staged(torch.from_numpy(index), self._device).to(self._device, non_blocking=True)
+
+    def warm_up(self, tables: list[DescTable], dtypes: set[torch.dtype]) -> None:
+        """Compiles the kernels now, with launches that take nothing, so that no step waits for a compiler."""
+        self._selection = None
+        self._row_map.zero_()
+        nowhere = torch.full((1,), -1, device=self._device)
+        for table in tables:
+            self._kernels.fingerprint_cache(table, nowhere, self._outputs, TOKENS, 1)
+            self._kernels.hash_cache(
+                table, nowhere, self.numbers.buffer, 0, max(s.hash_column for s in table.descs) + 1
+            )
+        for dtype in dtypes:
+            tensor = torch.empty(1, 1, dtype=dtype, device=self._device)
+            self._kernels.fingerprint_tensor(
+                tensor, TensorDesc(tensor.data_ptr(), 1, 1, 1, 0, 1, 0, 1, 1), self._outputs, TOKENS, 1
+            )
+
+    def send_vectors(self) -> tuple[RingSlice | None, dict[str, TensorSlot]]:
+        """The dump candidates' vectors, for as many checkpoints as had room."""
+        if not (count := self._step_candidates):
+            return None, {}
+        self.vectors.clear()
+        slots = {
+            name: slot
+            for name, (width, dtype, (*_, held_at)) in self._rows.items()
+            if (slot := self.vectors.reserve((count, width), dtype, held_at * count))
+        }
+        return self.vectors.send(), slots
+
+    def _is_batch_first(self, name: str, tensor: Tensor) -> bool:
+        """[1, a, b] is `a` tokens or one. Warm-up shows a checkpoint many tokens first, which settles its width."""
+        if tensor.dim() < 3 or tensor.shape[0] != 1:
+            return False
+        known = self._rows.get(name)
+        return known.width != tensor.numel() if known else self._step_tokens != 1
+
+    def _row(self, name: str, width: int, dtype: torch.dtype) -> _Row:
+        row = self._rows.get(name)
+        if row is None or row.width != width or row.dtype != dtype:
+            checkpoint = self._checkpoints[column := self._columns[name]]
+            self._rows.pop(name, None)  # the rows stay in the order of their vectors
+            fields = checkpoint.shard * width, int(checkpoint.masked), column, self._held_bytes
+            self._rows[name] = row = _Row(width, dtype, fields)
+            self._held_bytes += aligned(width * dtype.itemsize)
+        return row

@@ -1,0 +1,86 @@
+"""Fingerprints whole tensors of any size, in bounded memory and without waiting for the device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tapreport.tap.format.fingerprints import RAW
+from tapreport.tap.format.weights import Weight
+from tapreport.tap.kernels.whole_tensor import fingerprint
+
+_CHUNK_ELEMENTS = 1 << 24
+_CHUNK_ROWS = 1 << 14
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+_NONFINITE, _PEAK, _NORM = (RAW.fields[name][1] // 4 for name in ("nonfinite", "peak", "norm") if RAW.fields)
+
+
+@dataclass(frozen=True)
+class NamedTensor:
+    name: str
+    tensor: Tensor
+    buffer: bool = False
+    replicated: bool = False  # the same on every tensor-parallel rank
+    moves: bool = False  # the engine may rewrite it while serving
+
+
+class PendingWeights:
+    """Fingerprints that the device is still computing."""
+
+    def __init__(self, items: Sequence[NamedTensor], device: torch.device) -> None:
+        readable = [item for item in items if _is_readable(item.tensor, device)]
+        self.unread = [item.name for item in items if not _is_readable(item.tensor, device)]
+        self._described = [_describe(item) for item in readable]
+        totals = torch.zeros(len(readable), 3, dtype=torch.int64, device=device)
+        for item, total in zip(readable, totals, strict=True):
+            # Masks, and attention sinks that are padded, hold -inf on purpose.
+            _add_up(item.tensor.detach(), total, masked=item.buffer or item.tensor.dim() < 2)
+        is_async = device.type in ("cuda", "xpu")
+        self._totals = torch.empty(totals.shape, dtype=torch.int64, device="cpu", pin_memory=is_async)
+        self._totals.copy_(totals, non_blocking=is_async)
+
+    def collect(self) -> list[Weight]:
+        """Call it once the device has done the work that was queued with this object."""
+        totals = self._totals.numpy()
+        hashes, sums = totals.view(np.uint64)[:, 0].tolist(), np.nan_to_num(totals.view(np.float64)[:, 1:]).tolist()
+        return [
+            replace(weight, hash=f"{hashed:016x}", nonfinite=int(nonfinite), norm=float(f"{squares**0.5:.7g}"))
+            for weight, hashed, (nonfinite, squares) in zip(self._described, hashes, sums, strict=True)
+        ]
+
+
+def _is_readable(tensor: Tensor, device: torch.device) -> bool:
+    """A weight that is offloaded to the host would be read on the engine's thread."""
+    return tensor.device.type == device.type and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _describe(item: NamedTensor) -> Weight:
+    dtype = str(item.tensor.dtype).removeprefix("torch.")
+    return Weight(item.name, dtype, list(item.tensor.shape), "", 0.0, 0, item.buffer, item.replicated, item.moves)
+
+
+def _add_up(tensor: Tensor, total: Tensor, masked: bool) -> None:
+    """`total` gets the hash, and as float64 the count of non-finite values and the sum of squares."""
+    done = 0
+    for rows in _chunks(torch.view_as_real(tensor) if tensor.is_complex() else tensor):
+        fingerprints = fingerprint(rows if rows.dtype in _FLOATS else rows.view(torch.uint8), masked=masked)
+        # Each row's hash has an odd multiplier of its own, so that their order counts.
+        odd = torch.arange(2 * done + 1, 2 * (done + len(rows)), 2, device=rows.device)
+        total[0].add_((fingerprints[:, 0] * odd).sum())
+        values = fingerprints.view(torch.float32).double()
+        squares = (values[:, _PEAK] * values[:, _NORM]).square()
+        total[1:].view(torch.float64).add_(torch.stack([values[:, _NONFINITE].sum(), squares.sum()]))
+        done += len(rows)
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Its rows in order, whatever its strides. Only a chunk is ever copied."""
+    if tensor.dim() > 2 and not tensor.is_contiguous():
+        for part in tensor:
+            yield from _chunks(part)
+    elif tensor.numel():
+        rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+        for chunk in torch.split(rows, max(1, min(_CHUNK_ROWS, _CHUNK_ELEMENTS // rows.shape[1]))):
+            yield chunk.contiguous().view(-1).view(chunk.shape)  # a row of one element may have any stride

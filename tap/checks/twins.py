@@ -1,0 +1,40 @@
+"""Twins are rows with one prefix key. In lockstep, they also share a batch and a bit-identical history."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from tapreport.tap.format.records import Step
+from tapreport.tap.format.types import Hashes
+
+
+def twins_in(step: Step) -> dict[int, list[int]]:
+    """The step's fingerprinted rows by prefix key, in batch order. Unknown keys are left out."""
+    groups = defaultdict(list)
+    for row, key in enumerate(step.keys.tolist()):
+        if key:
+            groups[key].append(row)
+    return groups
+
+
+class LockstepTracker:
+    """Remembers each live request's last row, which depends on all of its rows before."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, int] = {}
+        self._step = 0
+
+    def advance(self, step: Step, digests: Hashes) -> list[Hashable]:
+        """An id of each fingerprinted row's history. Twins with equal ids are in lockstep."""
+        if step.step != self._step + 1:  # whatever happened in between went unseen
+            self._last.clear()
+        self._step = step.step
+        for req in (*step.finished, *(request.req for request in step.admitted)):
+            self._last.pop(req, None)
+        chunks = list(zip(step.device_computed.tolist(), step.counts.tolist(), step.prefill.tolist(), strict=True))
+        history_ids: list[Hashable] = []
+        for owner, digest in zip(step.row_to_req.tolist(), digests.tolist(), strict=True):
+            req = step.reqs[owner]
+            # A decode row whose history was not recorded is in lockstep with nothing.
+            history_ids.append((self._last.get(req, None if step.prefill[owner] else req), chunks[owner]))
+            self._last[req] = digest
+        return history_ids

@@ -1,0 +1,131 @@
+"""Turns a line's JSON into a typed record. Every function raises ValueError for a record of the wrong shape.
+
+Keys that are not known, as from a later release, are ignored.
+"""
+
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .audit import AuditCounts, AuditRecord, Event
+from .fingerprints import SKETCH, Fingerprints, packed_length, unpack
+from .records import NewRequest, Samples, Step
+from .types import Int
+from .weights import KEY, WeightsRecord
+
+T = TypeVar("T")
+
+
+class _Samples(msgspec.Struct):
+    row: list[Int]
+    sampled: list[Int]
+    argmax: list[Int]
+    runner_up: list[Int]
+    gap: list[float | None]  # null is NaN
+    behind: list[float | None]
+    greedy: list[bool]
+
+
+class _Audit(msgspec.Struct, kw_only=True):
+    step: Int
+    audit: AuditCounts | msgspec.UnsetType = msgspec.UNSET
+    events: list[Event] = msgspec.field(default_factory=list)
+
+    def record(self) -> AuditRecord | None:
+        return None if self.audit is msgspec.UNSET else AuditRecord(self.step, self.audit, self.events)
+
+
+class _Step(_Audit, kw_only=True):
+    time: float
+    weights: Int
+    finished: list[str]
+    admitted: list[NewRequest]
+    reqs: list[str]
+    counts: list[Int]
+    prefill: list[bool]
+    host_computed: list[Int]
+    device_computed: list[Int]
+    seq_lens: list[Int]
+    tokens: list[Int]
+    positions: list[Int]
+    slots: list[list[Int]]
+    rows: list[Int]
+    keys: str
+    hash: str
+    sketch: str
+    nonfinite: str | None = None
+    samples: _Samples | None = None
+    dump: str | None = None
+
+
+def decode(kind: type[T], fields: Any) -> T:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def decode_between_steps(fields: dict[str, Any]) -> AuditRecord | WeightsRecord | None:
+    """A record that is no header, step or error. None if it is of an unknown kind."""
+    return decode(WeightsRecord, fields[KEY]) if KEY in fields else decode(_Audit, fields).record()
+
+
+def decode_step(fields: dict[str, Any], checkpoints: int) -> Step:
+    line = decode(_Step, fields)
+    num_reqs, num_tokens = len(line.reqs), sum(line.counts)
+    indices = line.rows + (line.samples.row if line.samples else [])
+    if min(line.counts, default=1) < 1 or (indices and not 0 <= min(indices) <= max(indices) < num_tokens):
+        raise ValueError("it names rows outside its batch")
+    if any(len(slots) != num_tokens for slots in line.slots):
+        raise ValueError("`slots` has the wrong length")
+    return Step(
+        step=line.step,
+        time=line.time,
+        weight_version=line.weights,
+        finished=line.finished,
+        admitted=line.admitted,
+        reqs=line.reqs,
+        counts=_column(line, "counts", num_reqs),
+        prefill=_column(line, "prefill", num_reqs, np.bool_),
+        host_computed=_column(line, "host_computed", num_reqs),
+        device_computed=_column(line, "device_computed", num_reqs),
+        seq_lens=_column(line, "seq_lens", num_reqs),
+        tokens=_column(line, "tokens", num_tokens),
+        positions=_column(line, "positions", num_tokens),
+        slots=np.array(line.slots, np.int64).reshape(len(line.slots), num_tokens),
+        rows=np.array(line.rows, np.int64),
+        keys=unpack(line.keys, "<u8", (len(line.rows),)),
+        fingerprints=_fingerprints(line, (len(line.rows), checkpoints)),
+        samples=_samples(line.samples) if line.samples else None,
+        dump=line.dump,
+        audit=line.record(),
+    )
+
+
+def _column(line: msgspec.Struct, key: str, length: int, dtype: Any = np.int64) -> NDArray[Any]:
+    if len(values := getattr(line, key)) != length:
+        raise ValueError(f"`{key}` has the wrong length")
+    return np.array(values, dtype)
+
+
+def _samples(line: _Samples) -> Samples:
+    length = len(line.row)
+    return Samples(
+        row=_column(line, "row", length),
+        sampled=_column(line, "sampled", length),
+        argmax=_column(line, "argmax", length),
+        runner_up=_column(line, "runner_up", length),
+        gap=_column(line, "gap", length, np.float64),
+        logit_gap_to_best=_column(line, "behind", length, np.float64),
+        greedy=_column(line, "greedy", length, np.bool_),
+    )
+
+
+def _fingerprints(line: _Step, shape: tuple[int, int]) -> Fingerprints:
+    nonfinite = np.zeros(shape, "<u2") if line.nonfinite is None else unpack(line.nonfinite, "<u2", shape)
+    if len(line.sketch) != packed_length(nonfinite.size * SKETCH.itemsize):
+        raise ValueError("its sketches do not match its rows and checkpoints")
+    unpack(line.sketch, SKETCH, shape)  # damage is refused here, where its line is known
+    return Fingerprints(unpack(line.hash, "<u8", shape), nonfinite, line.sketch)

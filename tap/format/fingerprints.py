@@ -1,0 +1,96 @@
+"""Fingerprints as they are stored: 48 bytes each, which base64 makes 64."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+import numpy as np
+import pybase64
+from numpy.typing import NDArray
+
+from .types import Floats, Hashes
+
+SUMS = 16
+# A sum of randomly signed elements has the row's norm as its deviation, so int16 reaches 8 deviations.
+UNITS_PER_NORM = 4096
+
+# What the device writes. `norm` and `sums` are in units of `peak`, so that they cannot overflow.
+RAW = np.dtype(
+    [("hash", "<u8"), ("nonfinite", "<f4"), ("peak", "<f4"), ("norm", "<f4"), ("sums", "<f4", SUMS), ("spare", "<f4")]
+)
+RAW_WORDS = RAW.itemsize // 8
+# What the file holds beside the hash and the count. `peak` is a fraction of `norm`.
+SKETCH = np.dtype([("norm", "<f4"), ("peak", "<f2"), ("sums", "<i2", SUMS)])
+
+
+class Text(Protocol):
+    """A string, or one that is still in its file."""
+
+    def __getitem__(self, part: slice, /) -> str: ...
+
+
+def pack(array: NDArray[Any]) -> str:
+    return pybase64.b64encode_as_string(array.tobytes())
+
+
+def unpack(text: str | bytes, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    return np.frombuffer(pybase64.b64decode(text, validate=True), dtype).reshape(shape)
+
+
+def packed_length(size: int) -> int:
+    return -(-size // 3) * 4
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """One step's fingerprints, [rows, checkpoints]. A hash of 0 means that none was taken."""
+
+    hashes: Hashes
+    nonfinite: NDArray[np.uint16]
+    packed_sketches: Text
+
+    @classmethod
+    def from_raw(cls, raw: NDArray[Any]) -> Self:
+        ratio = np.maximum(raw["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
+        sketches = np.empty(raw.shape, SKETCH)
+        sketches["norm"] = np.minimum(raw["norm"].astype(np.float64) * raw["peak"], np.finfo(np.float32).max)
+        sketches["peak"] = 1 / ratio
+        sketches["sums"] = np.rint(raw["sums"] * (UNITS_PER_NORM / ratio)[..., None]).clip(-32767, 32767)
+        return cls(raw["hash"].copy(), raw["nonfinite"].clip(0, 65535).astype("<u2"), pack(sketches))
+
+    def to_json(self) -> dict[str, str]:
+        counts = {"nonfinite": pack(self.nonfinite)} if self.nonfinite.any() else {}
+        return {"hash": pack(self.hashes), **counts, "sketch": self.packed_sketches[:]}
+
+    @cached_property
+    def sketches(self) -> NDArray[Any]:
+        return unpack(self.packed_sketches[:], SKETCH, self.hashes.shape)
+
+    @cached_property
+    def complete(self) -> bool:
+        """Whether every row has every fingerprint."""
+        return int(np.count_nonzero(self.hashes)) == self.hashes.size
+
+    def digests(self) -> Hashes:
+        """One number for each row, equal only if all its fingerprints are."""
+        return np.asarray(self.hashes.sum(1))
+
+    def norms(self, row: int) -> Floats:
+        return np.asarray(self._sketch(row)["norm"], np.float64)
+
+    def sums(self, row: int) -> Floats:
+        return np.asarray(self._sketch(row)["sums"] * (self.norms(row) / UNITS_PER_NORM)[:, None])
+
+    @cached_property
+    def _decoded(self) -> dict[int, NDArray[Any]]:
+        return {}
+
+    def _sketch(self, row: int) -> NDArray[Any]:
+        """Decodes that row alone. Base64 can be cut only at every third byte."""
+        row = range(len(self.hashes))[row]
+        if row not in self._decoded:
+            width = self.hashes.shape[1]
+            start, size = row * width * SKETCH.itemsize, width * SKETCH.itemsize
+            data = pybase64.b64decode(self.packed_sketches[start // 3 * 4 : packed_length(start + size)])
+            self._decoded[row] = np.frombuffer(data, SKETCH, width, start % 3)
+        return self._decoded[row]

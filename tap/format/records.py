@@ -1,0 +1,237 @@
+"""The records of a tap file, one JSON line each. docs/format.md is their specification."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import orjson
+
+from . import roles
+from .audit import AuditRecord
+from .fingerprints import Fingerprints, pack
+from .types import Flags, Floats, Hashes, Int, Ints
+
+FORMAT = 1
+
+DUMP_MARK = "tapdump"  # a request with this in its id is dumped
+
+REPLICATED = "replicated"  # the same on every tensor-parallel rank
+SHARDED = "sharded"  # piece `shard` of `shards`, along the row
+LOCAL = "local"  # neither, such as a partial sum
+
+
+_KEYS = {"weight_version": "weights", "logit_gap_to_best": "behind"}  # fields with another name on disk
+
+
+def _line(fields: dict[str, Any]) -> bytes:
+    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A tensor of the forward pass that is fingerprinted. Without a `role`, its name supplies the last four fields."""
+
+    name: str
+    layer: Int | None = None
+    layout: str = REPLICATED
+    shard: Int = 0
+    shards: Int = 1
+    masked: bool = False  # -inf is a mask here
+    heads: Int | None = None  # in the unsharded row, if it is made of heads
+    discrete: bool = False  # it holds ids, which are equal or not: a distance means nothing
+    role: str = ""  # one of `roles`
+    block: str | None = None
+    rotary: bool = False  # RoPE has turned it, so it depends on the absolute position
+    rescaled: bool = False  # it is fp8 over a power of two, which rounding can halve or double
+
+    def __post_init__(self) -> None:
+        if not self.role:
+            for name, value in roles.meaning_of(self.name)._asdict().items():
+                object.__setattr__(self, name, getattr(self, name) or value)
+
+
+def has_role(checkpoints: Sequence[Checkpoint], *wanted: str) -> Flags:
+    return np.array([each.role in wanted for each in checkpoints], bool)
+
+
+@dataclass(frozen=True)
+class Uncovered:
+    """A part of the model that is not recorded."""
+
+    what: str
+    why: str
+    layer: Int | None = None  # set if the whole layer has no checkpoint
+    role: str = ""  # of the checkpoints that are missing
+
+    def __post_init__(self) -> None:
+        if not self.role:
+            object.__setattr__(self, "role", roles.meaning_of(self.what).role)
+
+
+@dataclass(frozen=True)
+class Media:
+    """Input that token ids do not identify, such as an image, from `pos` on."""
+
+    pos: Int
+    id: str
+
+
+@dataclass(frozen=True)
+class NewRequest:
+    req: str
+    tokens: list[Int]  # all that it has so far, the cached ones too
+    prompt_len: Int
+    cached: Int = 0
+    greedy: bool = False  # whether the sampled token must be the argmax
+    sampling: dict[str, Any] = field(default_factory=dict)
+    adapter: str | None = None
+    media: list[Media] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    tp: Int
+    pp: Int
+    dp: Int
+
+
+@dataclass(frozen=True)
+class Header:
+    run: str
+    started: float
+    rank: Int
+    coords: Coordinates
+    sizes: Coordinates
+    level: str
+    model: str
+    dtype: str
+    device: str
+    checkpoints: list[Checkpoint]
+    run_is_per_host: bool = False  # other hosts give the same run another id
+    tokenizer: str | None = None
+    quantized: bool = False
+    moe: bool = False
+    speculative: bool = False  # the host's counter is then an upper bound
+    uncovered: list[Uncovered] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    versions: dict[str, Any] = field(default_factory=dict)
+    engine: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    kernels: str | None = None  # the fingerprint kernels' backend
+    # These three come last: the reader decodes what precedes them once for all of a rank's segments.
+    segment: Int = 0
+    first_step: Int = 1
+    live: list[NewRequest] = field(default_factory=list)
+
+    @property
+    def engine_name(self) -> str | None:
+        """Older taps name their engine only among their versions."""
+        name = self.engine.get("name") or next(filter(self.versions.get, ("vllm", "transformers")), None)
+        return name if isinstance(name, str) else None
+
+    def encode(self) -> bytes:
+        return _line({"header": True, "format": FORMAT, **vars(self)})
+
+
+@dataclass(frozen=True)
+class ErrorRecord:
+    """An `err` record: the recorder lost `lost`, `count` times between two steps."""
+
+    err: str
+    lost: str
+    step: Int
+    last_step: Int
+    count: Int = 1
+
+    def encode(self) -> bytes:
+        return _line(vars(self))
+
+
+LOST_STEP = "the whole step"
+LOST_AUDIT = "an audit of the cache"
+LOST_LEDGER = "the cache ledger"
+LOST_WEIGHTS = "the weights' fingerprints"
+LOST_DUMP = "a dump"  # the one error that takes nothing from a report
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One entry for each token sampled, judged by the logits after masks and penalties."""
+
+    row: Ints  # the token of the batch whose logits these are
+    sampled: Ints
+    argmax: Ints  # -1 where the logits were not seen
+    runner_up: Ints
+    gap: Floats  # between the two best logits
+    logit_gap_to_best: Floats  # the sampled token's logit is at least this far below the best
+    greedy: Flags
+
+
+@dataclass(frozen=True)
+class Step:
+    step: Int
+    time: float
+    weight_version: Int  # weight updates so far
+    finished: list[str]  # before this step
+    admitted: list[NewRequest]
+    # One entry for each request, in batch order. The counters are the tokens computed before this step.
+    reqs: list[str]
+    counts: Ints
+    prefill: Flags
+    host_computed: Ints
+    device_computed: Ints
+    seq_lens: Ints
+    # One entry for each token.
+    tokens: Ints
+    positions: Ints
+    slots: Ints  # [cache groups, tokens]
+    # One entry for each token that has fingerprints.
+    rows: Ints
+    keys: Hashes  # 0 where the prefix is unknown
+    fingerprints: Fingerprints
+    samples: Samples | None = None
+    dump: str | None = None
+    audit: AuditRecord | None = None  # None without a cache ledger
+
+    @cached_property
+    def token_to_req(self) -> Ints:
+        """For each token, its request's place in the batch."""
+        return np.arange(len(self.reqs)).repeat(self.counts)
+
+    @cached_property
+    def query_start_loc(self) -> Ints:
+        """For each request, its first token's place in the batch."""
+        return np.asarray(self.counts.cumsum() - self.counts)
+
+    @cached_property
+    def row_to_req(self) -> Ints:
+        """For each fingerprinted row, its request's place in the batch."""
+        return self.token_to_req[self.rows]
+
+    def phase_of(self, token: int) -> str:
+        return "prefill" if self.prefill[self.token_to_req[token]] else "decode"
+
+    def req_of(self, token: int) -> str:
+        return self.reqs[int(self.token_to_req[token])]
+
+    def on_rank(self, time: float, fingerprints: Fingerprints) -> Self:
+        """The same batch as another rank recorded it. The two share their arrays."""
+        step = object.__new__(type(self))
+        shared = {name: getattr(self, name) for name in ("token_to_req", "query_start_loc", "row_to_req")}
+        vars(step).update(vars(self), **shared, time=time, fingerprints=fingerprints)
+        return step
+
+    def shares_batch(self, other: "Step") -> bool:
+        """True only if the two are known to differ in nothing but their time and fingerprints."""
+        return self.tokens is other.tokens and self.samples is other.samples
+
+    def encode(self) -> bytes:
+        """The reader's fast path relies on this order of keys."""
+        fields = {_KEYS.get(name, name): getattr(self, name) for name in self.__dataclass_fields__}
+        del fields["fingerprints"], fields["audit"]
+        if self.samples:
+            fields["samples"] = {_KEYS.get(name, name): values for name, values in vars(self.samples).items()}
+        audit = self.audit.to_json() if self.audit else {}
+        return _line(fields | audit | {"keys": pack(self.keys)} | self.fingerprints.to_json())

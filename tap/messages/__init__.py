@@ -1,0 +1,1 @@
+"""All that crosses between the engine's side and the writer, as plain data."""

@@ -1,0 +1,48 @@
+"""What the cache reader tells the ledger."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .block_tables import BlockTableUpdates, CacheGroupSpec, CacheRows
+from .ring import RingSlice, TensorSlot
+
+
+@dataclass(frozen=True)
+class HashColumn:
+    """One layer's column in a cache group's hashes."""
+
+    checkpoint: str
+    first: int  # the index of its first element in the unsharded row
+    width: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    specs: dict[int, CacheGroupSpec]
+    columns: dict[int, list[HashColumn]]
+    max_num_reqs: int
+    loads_blocks: bool  # a KV connector may fill blocks where the recorder cannot see it
+
+
+@dataclass
+class AuditInputs:
+    """Each dict is by cache group. Hashes are int32 [rows, layers]."""
+
+    updates: BlockTableUpdates = field(default_factory=BlockTableUpdates)
+    layout: CacheLayout | None = None  # if set, start a new ledger: `updates` is then a snapshot
+    written: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of the rows that the step wrote
+    audited: dict[int, tuple[CacheRows, TensorSlot]] = field(default_factory=dict)  # older rows, and their hashes now
+    block_tables: dict[int, tuple[int, TensorSlot]] = field(default_factory=dict)  # the device's, from that column on
+    states_before: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of recurrent states
+    states_after: dict[int, TensorSlot] = field(default_factory=dict)
+    num_accepted_tokens: TensorSlot | None = None  # with drafts, this says which state a request starts from
+    unaudited: int = 0  # rows that were freed with no final audit
+    waiting: int = 0  # live rows that the step did not re-check
+
+
+class AuditMessage(NamedTuple):
+    """A final audit, between step `step` and the next."""
+
+    step: int
+    audit: AuditInputs
+    numbers: RingSlice | None  # None if no row was read, or the ring was full

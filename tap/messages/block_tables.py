@@ -1,0 +1,153 @@
+"""Which blocks each live request holds, as the scheduler has said. No number here comes from the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapreport.tap.format.types import Flags, Ints
+
+Blocks = Sequence[Sequence[int]]  # for each cache group
+
+
+@dataclass(frozen=True)
+class CacheGroupSpec:
+    """How a cache group's blocks are allocated."""
+
+    block_size: int
+    num_blocks: int
+    max_blocks_per_req: int
+    sliding_window_reach: int = 0  # with a sliding window, how many earlier tokens stay readable
+    kernel_blocks_per_block: int = 1  # the device's table has this many entries for each block
+    recurrent: bool = False
+    moves: bool = False  # a recurrent state lives in its last token's block, and not in the first
+    null_block: int | None = 0  # a placeholder in block tables, which belongs to no request
+
+    def is_real(self, blocks: Any) -> Any:
+        """Whether each block id names a block that a request can own."""
+        return blocks >= 0 if self.null_block is None else (blocks >= 0) & (blocks != self.null_block)
+
+
+class RequestBlocks(NamedTuple):
+    req_index: int
+    req: str
+    cached: int
+    blocks: Blocks
+
+
+@dataclass
+class BlockTableUpdates:
+    """What the scheduler did since the last step, in the order in which it applies."""
+
+    released: list[int] = field(default_factory=list)  # request indices
+    admitted: list[RequestBlocks] = field(default_factory=list)
+    appended: list[tuple[int, Blocks]] = field(default_factory=list)
+    copied: list[tuple[int, int]] = field(default_factory=list)  # blocks: from, to
+
+
+class CacheRows(NamedTuple):
+    """Some live rows of one group."""
+
+    req_indices: Ints
+    positions: Ints
+    slots: Ints
+
+
+class BlockTables:
+    def __init__(self, specs: dict[int, CacheGroupSpec], max_num_reqs: int) -> None:
+        self.specs = specs
+        self.reqs = [""] * max_num_reqs
+        self.req_id_to_index: dict[str, int] = {}
+        self.ends = np.zeros(max_num_reqs, np.int64)  # tokens fed so far; with drafts, an upper bound
+        self.blocks = {
+            group: np.zeros((max_num_reqs, spec.max_blocks_per_req), np.int32) for group, spec in specs.items()
+        }
+        self.num_blocks = {group: np.zeros(max_num_reqs, np.int64) for group in specs}
+        self.firsts = {
+            group: np.zeros(max_num_reqs, np.int64) for group in specs
+        }  # earlier columns have left the sliding window
+        self.slides = any(spec.sliding_window_reach for spec in specs.values())
+        self._widest: dict[int, int] = {}
+
+    def release(self, req_index: int) -> None:
+        del self.req_id_to_index[self.reqs[req_index]]
+        self._widest.clear()
+        self.reqs[req_index], self.ends[req_index] = "", 0
+        for group in self.specs:
+            self.num_blocks[group][req_index] = self.firsts[group][req_index] = 0
+
+    def add_request(self, held: RequestBlocks) -> None:
+        req_index = self.req_id_to_index[held.req] = held.req_index
+        self.reqs[req_index], self.ends[req_index] = held.req, held.cached
+        self.append_blocks(req_index, held.blocks)
+        for group, spec in self.specs.items():
+            self.firsts[group][req_index] = (
+                max(held.cached - spec.sliding_window_reach, 0) // spec.block_size if spec.sliding_window_reach else 0
+            )
+
+    def append_blocks(self, req_index: int, blocks: Blocks) -> None:
+        for group, table in self.blocks.items():
+            end = self.num_blocks[group][req_index] = self.num_blocks[group].item(req_index) + len(blocks[group])
+            table[req_index, end - len(blocks[group]) : end] = blocks[group]
+            self._widest[group] = max(self.widest(group), end)
+
+    def widest(self, group: int) -> int:
+        """The most blocks that any request has been given."""
+        if group not in self._widest:
+            self._widest[group] = int(self.num_blocks[group].max())
+        return self._widest[group]
+
+    def slide(self, group: int) -> list[tuple[int, int, int]]:
+        """Drops the columns that have left a sliding window, and lists them: request index, first, end.
+
+        The scheduler never says when it frees them, so this is the earliest that it may.
+        """
+        spec, firsts = self.specs[group], self.firsts[group]
+        if not spec.sliding_window_reach:
+            return []
+        now = (self.ends - spec.sliding_window_reach) // spec.block_size
+        slid = [
+            (req_index, int(firsts[req_index]), int(now[req_index]))
+            for req_index in np.flatnonzero(now > firsts).tolist()
+        ]
+        np.maximum(firsts, now, out=firsts)
+        return slid
+
+    def held(self, group: int, req_index: int) -> Ints:
+        return self.blocks[group][req_index, self.firsts[group][req_index] : self.num_blocks[group][req_index]].astype(
+            np.int64
+        )
+
+    def spans(self, group: int) -> tuple[Ints, Ints]:
+        """For each request index, its first live position and how many there are."""
+        block_size = self.specs[group].block_size
+        starts = self.firsts[group] * block_size
+        return starts, np.maximum(np.minimum(self.ends, self.num_blocks[group] * block_size) - starts, 0)
+
+    def slots(self, group: int, req_indices: Ints, positions: Ints) -> Ints:
+        """Where the positions belong, or -1 where the table has no block for them."""
+        spec = self.specs[group]
+        columns, offsets = np.divmod(positions, spec.block_size)
+        inside = (columns >= 0) & (columns < self.num_blocks[group][req_indices])
+        blocks = self.blocks[group][req_indices, columns * inside].astype(np.int64)
+        return np.where(inside & spec.is_real(blocks), blocks * spec.block_size + offsets, -1)
+
+    def are_live(self, group: int, rows: CacheRows) -> Flags:
+        start = self.firsts[group][rows.req_indices] * self.specs[group].block_size
+        inside = (rows.positions >= start) & (rows.positions < self.ends[rows.req_indices]) & (rows.slots >= 0)
+        return np.asarray(inside & (rows.slots == self.slots(group, rows.req_indices, rows.positions)))
+
+    def snapshot(self) -> BlockTableUpdates:
+        """What turns empty tables into these."""
+        groups = range(max(self.specs, default=-1) + 1)
+
+        def blocks(req_index: int) -> Blocks:
+            return [
+                self.blocks[g][req_index, : self.num_blocks[g][req_index]].tolist() if g in self.blocks else ()
+                for g in groups
+            ]
+
+        return BlockTableUpdates(
+            admitted=[RequestBlocks(s, req, int(self.ends[s]), blocks(s)) for req, s in self.req_id_to_index.items()]
+        )

@@ -1,0 +1,27 @@
+"""The messages that the writer takes, and its answer to each."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tapreport.tap.format.records import ErrorRecord
+from tapreport.tap.format.weights import WeightsRecord
+
+from .audit import AuditMessage
+from .step import StepMessage
+
+
+class WeightsMessage(NamedTuple):
+    step: int  # the last one before these weights
+    record: WeightsRecord
+
+
+Message = StepMessage | AuditMessage | WeightsMessage | ErrorRecord
+
+
+@dataclass
+class Feedback:
+    numbers_read: int = 0  # the ring offset up to which the writer has read
+    vectors_read: int = 0
+    no_longer_twins: list[str] = field(default_factory=list)  # requests whose vectors are no longer needed
+    stop_holding_rows: bool = False  # no more splits will be dumped
+    resend_block_tables: bool = False  # the ledger has lost track, and needs a snapshot

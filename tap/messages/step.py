@@ -1,0 +1,69 @@
+"""The message for one step."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tapreport.tap.format.records import NewRequest
+from tapreport.tap.format.types import Flags, Ints
+
+from .audit import AuditInputs
+from .ring import Bytes, RingSlice, TensorSlot
+
+
+@dataclass(frozen=True)
+class NewRequestInputs:
+    """A new request, with what else its rows depend on. The writer hashes that."""
+
+    request: NewRequest
+    prompt_embeds: Bytes | None = None
+    whole_prompt: bool = False  # whether every row may depend on all of the prompt
+
+
+class Batch(NamedTuple):
+    """The host's view of a step. Each array has one entry for each request."""
+
+    reqs: list[str]
+    req_indices: Ints  # below `max_num_reqs`, and the same while a request lives
+    num_scheduled_tokens: Ints
+    num_logits: Ints  # its last tokens, which get logits
+    prefill: Flags
+    num_computed_tokens: Ints
+    num_tokens_after_padding: int
+
+
+@dataclass(frozen=True)
+class RowSelection:
+    rows: Ints  # the tokens to fingerprint
+    dump_candidates: Ints  # the rows whose vectors go to the host, as indices into `rows`
+    forced_dump: Flags  # for each candidate: dump it even if no twins split
+    row_map: Ints  # all of this as the kernels read it
+
+
+@dataclass
+class StepTensors:
+    """What the device had. All but the fingerprints may be padded beyond the batch."""
+
+    fingerprints: TensorSlot
+    input_ids: TensorSlot | None = None
+    positions: TensorSlot | None = None
+    seq_lens: TensorSlot | None = None
+    num_computed_tokens: TensorSlot | None = None
+    slot_mappings: dict[int, TensorSlot] = field(default_factory=dict)  # by cache group
+    attention_plans: dict[str, tuple[TensorSlot, TensorSlot]] = field(default_factory=dict)  # planned, valid
+    top_logits: list[tuple[TensorSlot, TensorSlot]] = field(default_factory=list)  # ids and values, for some rows each
+    sampled: tuple[TensorSlot, TensorSlot] | None = None  # the token ids, and how many each request has
+
+
+class StepMessage(NamedTuple):
+    step: int
+    time: float
+    weight_version: int
+    finished: list[str]
+    new_requests: list[NewRequestInputs]
+    batch: Batch
+    selection: RowSelection
+    numbers: RingSlice
+    tensors: StepTensors  # in `numbers`
+    audit: AuditInputs | None  # in `numbers`; None without a cache ledger
+    vectors: RingSlice | None  # in a ring of their own; None also when that was full
+    vector_slots: dict[str, TensorSlot]  # by checkpoint: [dump candidates, width]

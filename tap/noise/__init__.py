@@ -1,0 +1,1 @@
+"""Answers "is this difference only rounding?". docs/noise.md has the calibration."""

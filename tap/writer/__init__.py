@@ -1,0 +1,1 @@
+"""Turns messages into tap files, away from the engine's thread."""

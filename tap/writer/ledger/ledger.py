@@ -1,0 +1,169 @@
+"""Follows all cache groups from step to step, and turns what they show into events."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tapreport.tap.format.audit import AuditCounts, AuditRecord, Event
+from tapreport.tap.format.prefix_keys import PrefixKeys
+from tapreport.tap.format.records import Step
+from tapreport.tap.format.types import Hashes
+from tapreport.tap.messages.audit import AuditInputs, CacheLayout
+from tapreport.tap.messages.block_tables import BlockTables, BlockTableUpdates
+from tapreport.tap.messages.ring import Bytes
+from tapreport.tap.messages.step import Batch, StepMessage
+
+from .kv_blocks import KVBlockLedger
+from .sparse_plans import short_plans
+from .states import StateLedger
+
+
+class Ledger:
+    """It must see every step from the one that brought its layout. After a gap, make a new one."""
+
+    def __init__(self, layout: CacheLayout) -> None:
+        self._tables = tables = BlockTables(layout.specs, layout.max_num_reqs)
+        arguments = {g: (g, tables, layout.columns[g], layout.loads_blocks) for g in layout.specs}
+        self._kv_blocks = {g: KVBlockLedger(*arguments[g]) for g, spec in layout.specs.items() if not spec.recurrent}
+        self._states = {g: StateLedger(*arguments[g]) for g, spec in layout.specs.items() if spec.recurrent}
+        self._reported: dict[str, set[str]] = {}
+
+    def on_step(
+        self, step: Step, message: StepMessage, data: Bytes, keys: Hashes, prefix_keys: PrefixKeys
+    ) -> AuditRecord:
+        """`data` is the message's slice of the ring, and `keys` has an entry for each token."""
+        batch, inputs, index_of = message.batch, message.audit, self._tables.req_id_to_index
+        assert inputs is not None
+        if inputs.block_tables.keys() != self._tables.specs.keys():
+            raise ValueError("the step's cache writes were not recorded")
+        counts = AuditCounts(waiting=inputs.waiting, unaudited=inputs.unaudited)
+        if prefix_keys.inexact:
+            keys = keys * np.array([req not in prefix_keys.inexact for req in step.reqs])[step.token_to_req]
+        events = self._apply(inputs.updates, step, is_snapshot=inputs.layout is not None)
+        hits = {
+            new.req: prefix_keys.exact_keys(new.req, new.cached)
+            for new in step.admitted
+            if new.cached and new.req in step.reqs
+        }
+        events += self._compare_tables(step, batch, inputs, data, counts)
+        for group, kv_blocks in self._kv_blocks.items():
+            written = message.tensors.slot_mappings[group], inputs.written[group]
+            slots, hashes = (slot.array(data)[: len(keys)] for slot in written)
+            events += kv_blocks.write(step, batch.req_indices[step.token_to_req], slots, keys, hashes, counts)
+            for req, earlier in hits.items():  # after the writes: a hit may be on blocks of this same step
+                events += kv_blocks.check_hit(index_of[req], earlier, step, counts)
+        for group, states in self._states.items():
+            before, after = (slots[group].array(data) for slots in (inputs.states_before, inputs.states_after))
+            before, after = (hashes.reshape(len(step.reqs), -1, hashes.shape[1]) for hashes in (before, after))
+            accepted = inputs.num_accepted_tokens
+            nth = (accepted.array(data) - 1).clip(0, before.shape[1] - 1) if accepted else 0
+            before = before[np.arange(len(before)), nth]
+            events += states.check(step, batch, before, counts)
+            for req, earlier in hits.items():
+                events += states.check_hit(index_of[req], earlier, before[step.reqs.index(req)], step, counts)
+            states.write(step, batch, after, keys)
+        events += self._audit(step.step, inputs, data, counts)
+        events += short_plans(step, message.tensors.attention_plans, data, counts)
+        self._tables.ends[batch.req_indices] = batch.num_computed_tokens + batch.num_scheduled_tokens
+        return AuditRecord(step.step, counts, self._unreported(events))
+
+    def on_final_audit(self, step: int, inputs: AuditInputs, data: Bytes) -> AuditRecord:
+        """Between step `step` and the next."""
+        counts = AuditCounts(unaudited=inputs.unaudited)
+        return AuditRecord(step, counts, self._unreported(self._audit(step, inputs, data, counts)))
+
+    def _audit(self, step: int, inputs: AuditInputs, data: Bytes, counts: AuditCounts) -> list[Event]:
+        events = []
+        for group, (rows, hashes) in inputs.audited.items():
+            events += self._kv_blocks[group].audit(rows, hashes.array(data), step, counts)
+        return events
+
+    def _unreported(self, events: Iterable[Event]) -> list[Event]:
+        """A fault that persists is reported once for each request."""
+        fresh = []
+        for event in events:
+            if event.kind not in (reported := self._reported.setdefault(event.req, set())):
+                reported.add(event.kind)
+                fresh.append(event)
+        return fresh
+
+    def _apply(self, updates: BlockTableUpdates, step: Step, is_snapshot: bool) -> list[Event]:
+        tables = self._tables
+        self._release(updates.released)
+        for held in updates.admitted:
+            tables.add_request(held)
+        events: list[Event] = []
+        for req_index, blocks in updates.appended:
+            counts = {group: int(counts[req_index]) for group, counts in tables.num_blocks.items()}
+            tables.append_blocks(req_index, blocks)
+            events += self._assign(req_index, counts, 0, step.step)
+        new = {request.req for request in step.admitted}
+        for req_index, _, cached, _ in updates.admitted:
+            firsts = {
+                g: -(-cached // p.block_size) if p.recurrent else cached // p.block_size
+                for g, p in tables.specs.items()
+            }
+            found = list(self._assign(req_index, firsts, cached, step.step))
+            # In a snapshot, older requests' unwritten blocks may be another's prefix hit.
+            events += found if not is_snapshot or tables.reqs[req_index] in new else []
+        for req_index, _, cached, _ in updates.admitted:  # last, as a hit may be on blocks that this step hands out
+            for group, kv_blocks in self._kv_blocks.items():
+                first, end = tables.firsts[group][req_index], cached // tables.specs[group].block_size
+                kv_blocks.share(tables.blocks[group][req_index, first:end].astype(np.int64))
+        for source, target in updates.copied:
+            for kv_blocks in self._kv_blocks.values():
+                kv_blocks.copy(source, target)
+            for states in self._states.values():
+                states.forget_blocks(target)
+        return events
+
+    def _release(self, req_indices: list[int]) -> None:
+        tables = self._tables
+        for group, kv_blocks in self._kv_blocks.items():
+            for req_index, first, end in tables.slide(group):
+                kv_blocks.release(tables.blocks[group][req_index, first:end].astype(np.int64))
+        for req_index in req_indices:
+            for group, kv_blocks in self._kv_blocks.items():
+                kv_blocks.release(tables.held(group, req_index))
+            for states in self._states.values():
+                states.forget_request(req_index)
+            self._reported.pop(tables.reqs[req_index], None)
+            tables.release(req_index)
+
+    def _assign(self, req_index: int, firsts: dict[int, int], cached: int, step: int) -> Iterator[Event]:
+        counts = self._tables.num_blocks
+        for group, kv_blocks in self._kv_blocks.items():
+            if firsts[group] < counts[group][req_index]:
+                yield from kv_blocks.assign(req_index, firsts[group], int(counts[group][req_index]), cached, step)
+        for group, states in self._states.items():
+            states.forget_blocks(
+                self._tables.blocks[group][req_index, firsts[group] : counts[group][req_index]].astype(np.int64)
+            )
+
+    def _compare_tables(
+        self, step: Step, batch: Batch, inputs: AuditInputs, data: Bytes, counts: AuditCounts
+    ) -> Iterator[Event]:
+        """The block tables that attention was given, against the scheduler's."""
+        tables, req_indices = self._tables, batch.req_indices
+        for group, (start, slot) in inputs.block_tables.items():
+            spec, given = tables.specs[group], slot.array(data)
+            columns, parts = np.divmod(np.arange(given.shape[1]), spec.kernel_blocks_per_block)
+            columns += start
+            blocks = tables.blocks[group][req_indices, start : start + given.shape[1] // spec.kernel_blocks_per_block]
+            if spec.kernel_blocks_per_block > 1:
+                blocks = blocks.repeat(spec.kernel_blocks_per_block, 1)
+            live = (columns >= tables.firsts[group][req_indices, None]) & (
+                columns < tables.num_blocks[group][req_indices, None]
+            )
+            live &= spec.is_real(blocks)
+            wrong = live & (given != blocks * spec.kernel_blocks_per_block + parts.astype(np.int32))
+            counts.tables += int(np.count_nonzero(live))
+            for request in np.flatnonzero(wrong.any(1)).tolist():
+                i = wrong[request].argmax()
+                detail = {
+                    "block": int(given[request, i]) // spec.kernel_blocks_per_block,
+                    "expected": int(blocks[request, i]),
+                }
+                yield Event(
+                    "stale_block_table", step.reqs[request], int(columns[i]) * spec.block_size, step.step, detail=detail
+                )
