@@ -9,13 +9,13 @@ demo: $(VENV)/.vllm
 	$(BIN)/python -m fixtures.demo
 
 # One engine runs at a time, and the other tests beside it.
-test: $(VENV)/.vllm
+test: $(VENV)/.vllm $(BIN)/chromium
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-engines test-others
 
 test-engines: $(VENV)/.vllm
 	$(BIN)/python -m pytest -m vllm
 
-test-others: $(VENV)/.vllm
+test-others: $(VENV)/.vllm $(BIN)/chromium
 	$(BIN)/python -m pytest -m "not vllm" --quiet
 
 test-fast: $(VENV)/.base
@@ -31,6 +31,7 @@ test-versions: $(VENV)/.vllm
 lint: $(VENV)/.base
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python -m pytest --quiet tests/test_architecture.py
 	mkdir -p build/types && ln -sfn ../.. build/types/tapreport
 	$(BIN)/mypy --strict -p tapreport.tap -p tapreport.hooks -p tapreport.analyze -p fixtures -p bench
 
@@ -54,8 +55,11 @@ $(VENV)/.base: pyproject.toml tests/requirements.txt
 	$(PIP) -r tests/requirements.txt -e .
 	touch $@
 
-# The makers' wheel without its CUDA-only dependencies. Only glm5next needs torchvision, and beside
-# a CPU torch it breaks transformers' imports, so it gets a folder of its own.
+$(BIN)/chromium: | $(VENV)/.base
+	bash fixtures/install-chromium.sh $(VENV)
+
+# The official vLLM wheel, without its CUDA-only dependencies.
+# Only glm5next needs torchvision. Beside a CPU torch it breaks transformers' imports, so it gets a folder of its own.
 $(VENV)/.vllm: fixtures/rig/requirements.txt | $(VENV)/.base
 	$(PIP) -r fixtures/rig/requirements.txt
 	$(PIP) --no-deps vllm==0.35.0

@@ -1,4 +1,4 @@
-"""Records of live weights that the rig cannot produce. tests/hooks/test_weights.py has the rest, on real vLLM."""
+"""Records of live weights that the rig cannot produce. tests/hooks/vllm/test_weights.py has the rest, on real vLLM."""
 
 import json
 import random
@@ -10,18 +10,22 @@ from tapreport.analyze.diff.weights import diff_weights
 from tapreport.analyze.reader.runs import open_tap
 from tapreport.tap.format.records import Coordinates
 from tapreport.tap.format.weights import LOAD, WAKE, Weight, WeightsRecord
+from tapreport.tap.messages.protocol import WeightsMessage
 from tests.toy import TWINS, Toy, edit_lines, header
 
 NORM = Weight("layers.3.norm.weight", "float32", [4], "a", 2.0, replicated=True)
 EXPERTS = Weight("layers.5.experts.w2", "float32", [2, 4], "b", 3.0)
 
 
+def send(recorder, step, record):
+    recorder._sender.send(WeightsMessage(step, record))
+
+
 def serve(tap, head, *records):
     """One step after each record."""
     toy = Toy(tap, head, req="no fingerprints")
     for step, tensors in enumerate(records):
-        line = WeightsRecord([WAKE if step else LOAD], step, 0, tensors).encode(step)
-        toy.recorder.submit_line(lambda line=line: line)
+        send(toy.recorder, step, WeightsRecord([WAKE if step else LOAD], step, 0, tensors))
         toy.step(TWINS, step + 1)
     toy.recorder.close()
     return tap
@@ -58,7 +62,7 @@ def test_weights_alone_are_not_a_clean_report(tap, report):
 
 def test_weights_that_are_not_finite_need_no_request(tap, report):
     recorder = Toy(tap).recorder
-    recorder.submit_line(lambda: WeightsRecord([LOAD], 0, 0, [NORM, replace(EXPERTS, nonfinite=1)]).encode(0))
+    send(recorder, 0, WeightsRecord([LOAD], 0, 0, [NORM, replace(EXPERTS, nonfinite=1)]))
     recorder.close()
     assert (report(tap).code, *report(tap).first("kind", "tensor")) == (1, "weights_nonfinite", EXPERTS.name)
 

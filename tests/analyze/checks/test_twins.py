@@ -41,7 +41,8 @@ def test_each_later_twin_is_judged_on_its_own(tap, report):
 
 def test_rows_from_different_weights_are_not_twins(tap, report):
     def update_weights(step, *_):
-        toy.recorder.weight_updates += step == 10
+        if step == 10:
+            toy.recorder.count_weight_update()
 
     toy = Toy(tap, tampers=[update_weights, scale(3, None, "two", "L1.kv")])
     toy.run(APART)

@@ -33,8 +33,8 @@ def sharded(folder, ranks, *tampers, layout=SHARDED, **settings):
             for c in header().checkpoints
         ]
         toy = Toy(folder, header(rank, ranks, checkpoints=table), [cut], **settings)
-        take = toy.recorder.capture.take
-        toy.recorder.capture.take = lambda name, x, *rest, take=take, rank=rank: take(
+        take = toy.recorder.record_checkpoint
+        toy.recorder.record_checkpoint = lambda name, x, *rest, take=take, rank=rank: take(
             name, x.chunk(ranks, 1)[rank].contiguous() if name.endswith("kv") else x, *rest
         )
         toy.run(ASKS)
@@ -61,7 +61,9 @@ def test_the_earliest_position_leads_and_independent_faults_follow(good, tap, re
     assert report("diff", good, tap, "--req", "a").first("checkpoint") == ("L0.mlp.in",)
     assert report("diff", good, tap, "--steps", "1-2").code == 0
     text = cli("diff", good, tap, "--html", tmp_path / "page.html").out
-    assert text.startswith("FAULT  the bad run leaves the good run at L2.mlp.out    step 3 · rank 0 · position 3")
+    assert text.startswith(
+        "FAULT  the bad run diverges from the good run at L2.mlp.out    step 3 · rank 0 · position 3"
+    )
     assert 'class="gross at-first"' in (tmp_path / "page.html").read_text()
 
 
@@ -145,8 +147,8 @@ def test_a_flip_is_a_tie_only_at_a_near_tie(tmp_path, report, gap, code, kind):
 
 def test_a_temperature_in_the_sampler(good, tap, report):
     toy = Toy(tap)
-    note = toy.recorder.capture.note_top_logits
-    toy.recorder.capture.note_top_logits = lambda logits: note(logits / 0.8)
+    note = toy.recorder.record_processed_logits
+    toy.recorder.record_processed_logits = lambda logits: note(logits / 0.8)
     toy.run(ASKS)
     result = report("diff", good, tap)
     assert result.first("kind") == ("logprob_mismatch",)

@@ -52,7 +52,7 @@ def test_a_damaged_last_record_is_missing_evidence(tap, report):
     ("old", "new", "cause"),
     [
         (b'"format":1', b'"format":2', "format 2"),
-        (b'"dtype"', b'"type"', "line 1: the header is damaged: `dtype` is missing"),
+        (b'"dtype"', b'"type"', "line 1: the header is damaged: Object missing required field `dtype`"),
         (b'"rank":0', b'"rank":"x"', "line 1: the header is damaged"),
         (b'"counts":[1,1,1]', b'"counts":[1,1]', "line 3: the record has the wrong shape"),
         (b'"rows":[0,1,2],', b'"rows":[0,1,9],', "line 3: the record has the wrong shape"),
@@ -119,7 +119,7 @@ def test_ranks_are_joined_only_when_they_are_one_launch(tap, report, per_host, l
 
 
 def test_the_stored_tap_of_format_1_opens_whole(report):
-    folder = Path(__file__).parents[2] / "fixtures" / "taps" / "format1"
+    folder = Path(__file__).parents[3] / "fixtures" / "taps" / "format1"
     result = report(folder)
     assert result.first("kind", "step", "checkpoint", "last_good") == ("pair_split", 4, "L13.kv", "L12.kv")
     assert result.rows.items() >= {"pairs": 8, "counters": 18, "nonfinite": 18, "sampler": 10}.items()
@@ -129,7 +129,9 @@ def test_the_stored_tap_of_format_1_opens_whole(report):
 
 
 def test_the_readme_shows_that_taps_real_report(cli):
-    root = Path(__file__).parents[2]
-    top = cli(root / "fixtures" / "taps" / "format1").out.partition("  Their tokens")[0]  # the rest needs the tokenizer
+    root = Path(__file__).parents[3]
+    top = cli(root / "fixtures" / "taps" / "format1").out.partition("  Their outputs")[
+        0
+    ]  # the rest needs the tokenizer
     assert top.count("\n") > 3
     assert top in (root / "README.md").read_text()

@@ -69,8 +69,8 @@ def test_segments_joined_with_cat(segmented, report):
 
 
 def test_a_segment_that_the_budget_removes_meanwhile_is_missing_evidence(segmented, report, monkeypatch):
-    def open_then_remove(path, open_tap=report_module.open_tap):
-        found = open_tap(path)
+    def open_then_remove(*args, open_tap=report_module.open_tap):
+        found = open_tap(*args)
         (segmented / "tap-rank1.00001.jsonl").unlink()
         return found
 

@@ -117,7 +117,7 @@ def test_a_csv_cut_anywhere_resumes_to_the_same_file_and_verdict(weights, tmp_pa
     first, whole = weights("scan", path, "--csv", out), out.read_bytes()
     assert [row["tensor"] for row in table(out)] == list(tensors)
     scanned, summarize = [], summary._summarize
-    monkeypatch.setattr(summary, "_summarise", lambda tensor, *args: scanned.append(1) or summarize(tensor, *args))
+    monkeypatch.setattr(summary, "_summarize", lambda tensor, *args: scanned.append(1) or summarize(tensor, *args))
     ends = [at + 1 for at, byte in enumerate(whole) if byte == ord("\n")]
     for length in [0, *ends, *(end - 2 for end in ends), *random.Random(0).sample(range(len(whole)), 20)]:
         out.write_bytes(whole[:length])

@@ -94,11 +94,11 @@ def test_a_call_after_the_model_has_loaded(no_wishes, monkeypatch):
     ("value", "words"),
     [
         ("mlp.act", "use JSON such as"),
-        (json.dumps({"name": "a"}), "each entry has name, module and after"),
+        (json.dumps({"name": "a"}), "missing required field `module`"),
         (json.dumps([ACT | {"module": "model.layers.3.mlp"}]), "module must be dotted words without the layer"),
-        (json.dumps([ACT | {"after": 3}]), "after must be dotted words"),
+        (json.dumps([ACT | {"after": 3}]), r"Expected `str`, got `int` - at `\$\[0\].after`"),
         (json.dumps([ACT | {"layout": "split"}]), "layout must be one of"),
-        (json.dumps([ACT | {"entering": "yes"}]), "entering must be true or false"),
+        (json.dumps([ACT | {"entering": "yes"}]), r"Expected `bool`, got `str` - at `\$\[0\].entering`"),
     ],
 )
 def test_a_bad_variable_is_explained(value, words):

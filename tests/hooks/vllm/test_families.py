@@ -221,5 +221,5 @@ def test_glm5next_s_specialized_decode(record, tap, report):
 
 
 def test_gpu_only_seams_fit_the_installed_vllm(record):
-    check = "from tests.hooks import gpu_seams; gpu_seams.check(llm)"
+    check = "from tests.hooks.vllm import gpu_hooks; gpu_hooks.check(llm)"
     assert "the seams fit" in record("kda", [], between={0: check}).log

@@ -14,7 +14,8 @@ REQUESTS = [Request(name, [5, 9, 200], {"max_tokens": 5}) for name in ("a", "b")
 
 @pytest.mark.parametrize("environ", [{}, {"VLLM_TAP": "0"}])
 def test_off_imports_nothing_heavy(environ):
-    code = "import sys, tapreport.hooks.plugin as p; p.register(); print({'numpy', 'torch', 'vllm'} & set(sys.modules))"
+    code = "import sys, tapreport.hooks.vllm.plugin as p; p.register()\n"
+    code += "print({'numpy', 'torch', 'vllm'} & set(sys.modules))"
     env = {name: value for name, value in os.environ.items() if name != "VLLM_TAP"} | environ
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "set()\n"
 

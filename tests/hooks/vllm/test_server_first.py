@@ -98,7 +98,8 @@ recorders[0].submit_line(lambda: go.wait() and b"")
 
 
 def test_a_hook_that_throws(serve):
-    start = "bug = patch('tapreport.tap.recorder.Recorder.record_batch', side_effect=ZeroDivisionError('planted')); bug.start()"
+    method = "tapreport.tap.recorder.Recorder.record_batch"
+    start = f"bug = patch({method!r}, side_effect=ZeroDivisionError('planted')); bug.start()"
     result = serve({4: start, 7: "bug.stop()"}, level="deep")
     assert (lost(result, "ZeroDivisionError: planted"), result.json["steps"]["count"]) == (3, STEPS - 3)
 

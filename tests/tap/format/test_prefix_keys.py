@@ -6,6 +6,7 @@ import torch
 from tapreport.tap.format.prefix_keys import PrefixKeys
 from tapreport.tap.format.records import Media, NewRequest
 from tapreport.tap.messages.step import NewRequestInputs
+from tapreport.tap.writer.assemble import with_input_digests
 from tests.tap.kernels.test_whole_tensor import splitmix
 
 TOKENS = [5, 9, 200, 17, 33, 4]
@@ -64,10 +65,11 @@ def test_after_a_lost_step_only_the_prompt_is_known():
 
 def test_embeddings_and_a_bidirectional_prompt_change_the_first_key():
     def first_key(tokens, **fields):
-        request = NewRequestInputs(NewRequest("r", tokens, len(tokens)), **fields).identified()
+        request = with_input_digests(NewRequestInputs(NewRequest("r", tokens, len(tokens)), **fields))
         return feed(admit(tokens, media=request.media), 0, tokens)[0]
 
     assert first_key([1, 2]) == first_key([1, 3])
     assert first_key([1, 2], whole_prompt=True) != first_key([1, 3], whole_prompt=True)
-    keys = [first_key([0, 0], embeddings=torch.full((2, 4), x, dtype=torch.bfloat16)) for x in (1, 1, 2)]
+    embeddings = (torch.full((2, 4), x, dtype=torch.bfloat16).view(torch.uint8).numpy() for x in (1, 1, 2))
+    keys = [first_key([0, 0], prompt_embeds=each) for each in embeddings]
     assert keys[0] == keys[1] != keys[2]

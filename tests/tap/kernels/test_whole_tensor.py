@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tapreport.tap.format.fingerprints import RAW, Fingerprints
+from tapreport.tap.format.codec import decode_step
+from tapreport.tap.format.fingerprints import RAW, Fingerprints, pack
 from tapreport.tap.kernels.whole_tensor import fingerprint
 from tapreport.tap.noise.distance import distances
 
@@ -14,7 +15,11 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, tor
 def fingerprints(rows, **options):
     """Through the stored form and back, as one checkpoint."""
     stored = Fingerprints.from_raw(fingerprint(rows, **options).numpy().view(RAW)).to_json()
-    return Fingerprints.from_json(stored, (len(rows), 1))
+    batch = {"reqs": ["r"], "counts": [len(rows)], "prefill": [True], "slots": [], "finished": [], "admitted": []}
+    batch |= {name: [0] for name in ("host_computed", "device_computed", "seq_lens")}
+    batch |= {name: list(range(len(rows))) for name in ("tokens", "positions", "rows")}
+    line = {"step": 1, "time": 0, "weights": 0, "keys": pack(np.zeros(len(rows), np.uint64)), **batch, **stored}
+    return decode_step(line, checkpoints=1).fingerprints
 
 
 def splitmix(word, index):

@@ -6,7 +6,7 @@ from tests.toy import header
 
 
 @pytest.mark.parametrize(
-    ("apart", "culprit"),
+    ("distance", "first_divergent"),
     [
         ([0.003, 0.02, 0.12, 0.8, 1.48, 0.02, 0.01, 0.02, 0.01], None),  # as in a healthy row of SmolLM2
         ([0.003, 0.02, 0.04, 0.03, 1.48, 0.02, 0.01, 0.02, 0.01], 4),

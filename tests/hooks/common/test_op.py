@@ -16,12 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tapreport.hooks.common import op
-from tapreport.tap.capture.step_buffer import Limits
+from tapreport.tap.format.codec import decode_step
 from tapreport.tap.format.fingerprints import RAW
-from tapreport.tap.format.records import Checkpoint, NewRequest, Step
+from tapreport.tap.format.records import Checkpoint, NewRequest
 from tapreport.tap.kernels import cpu, plain
-from tapreport.tap.messages.step import Batch, NewRequestInputs
-from tapreport.tap.recorder import Recorder
+from tapreport.tap.recorder import Limits, Recorder
 from tapreport.tap.settings import Settings
 from tests.toy import header
 
@@ -45,7 +44,7 @@ def launches(model, x, monkeypatch):
                 tape.append(lambda: result.copy_(function(*args, **kwargs or {})))
             return result
 
-    monkeypatch.setattr(cpu, "print_tensor", lambda *args: tape.append(lambda: launch(*args)))
+    monkeypatch.setattr(cpu, "fingerprint_tensor", lambda *args: tape.append(lambda: launch(*args)))
     with Tape():
         model(x)
     monkeypatch.undo()
@@ -105,7 +104,7 @@ def test_a_replay_records_each_step_s_own_rows(capture, tap, monkeypatch):
         for layer, name in zip(model, NAMES, strict=False)
     ]
     x = torch.zeros(PADDED, WIDTH, device=device)
-    recorder.capture.warm_up([], {x.dtype})
+    recorder.warm_up({x.dtype})
     replay = capture(model, x, monkeypatch)
     for hook in hooks:
         hook.remove()
@@ -115,24 +114,31 @@ def test_a_replay_records_each_step_s_own_rows(capture, tap, monkeypatch):
         inputs.append(torch.randn(PADDED, WIDTH, generator=torch.manual_seed(number)))
         x.copy_(inputs[-1])
         reqs, zeros = (
-            [f"tapdump-{number}-{seat}" for seat in range(len(counts))],
+            [f"tapdump-{number}-{i}" for i in range(len(counts))],
             torch.zeros(PADDED, device=device).long(),
         )
         with no_waiting(device):
-            for seat, req in enumerate(reqs):
-                recorder.admit(seat, NewRequestInputs(NewRequest(req, [0], 1)))
-            recorder.next_step()
-            recorder.begin(Batch(reqs, np.arange(len(reqs)), counts, counts * 0, counts > 0, counts * 0, PADDED))
+            for req in reqs:
+                recorder.add_request(NewRequest(req, [0], 1))
+            recorder.begin_step()
+            recorder.record_batch(
+                reqs,
+                num_scheduled_tokens=counts,
+                num_computed_tokens=counts * 0,
+                num_logits=counts * 0,
+                is_prefilling=counts > 0,
+                num_tokens_after_padding=PADDED,
+            )
             replay()
             if number == 0:
-                recorder.capture.take("sometimes", x)
-            for name in ("tokens", "positions", "computed", "seq_lens"):
-                recorder.capture.note(name, zeros)
-            recorder.commit()
+                recorder.record_checkpoint("sometimes", x)
+            recorder.record_inputs(input_ids=zeros, positions=zeros, seq_lens=zeros, num_computed_tokens=zeros)
+            recorder.end_step()
+            recorder.finish_requests(reqs)
     recorder.close()
     op.direct_to(None)
 
-    steps = [Step.from_json(json.loads(line), len(NAMES)) for line in path.read_text().splitlines()[1:]]
+    steps = [decode_step(json.loads(line), len(NAMES)) for line in path.read_text().splitlines()[1:]]
     assert [step.rows.tolist() for step in steps] == [[3, 4, 6, 7], [0], [0, 3, 4, 5]]
     for step, given in zip(steps, inputs, strict=True):
         dump = torch.load(tap / step.dump, weights_only=True)
@@ -140,8 +146,5 @@ def test_a_replay_records_each_step_s_own_rows(capture, tap, monkeypatch):
             expected = plain.fingerprint(vectors).numpy().view(RAW)["hash"][:, 0]
             assert step.fingerprints.hashes[:, column].tolist() == expected.tolist()
             assert torch.equal(dump["cps"][NAMES[column]], vectors)
-    assert [bool(step.fingerprints.hashes[:, 2].any()) for step in steps] == [
-        True,
-        False,
-        False,
-    ]  # missing, not repeated
+    # missing, not repeated
+    assert [bool(step.fingerprints.hashes[:, 2].any()) for step in steps] == [True, False, False]
