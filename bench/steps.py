@@ -111,7 +111,7 @@ def thread(folder: Path, kernels: str) -> dict[str, Any]:
     """The engine's figure needs the kernels off. The writer's needs them on, or it finds every row changed."""
     os.environ["VLLM_TAP_AUDIT_MB"] = "8"  # 512 rows a step, as a GPU's default is for an 8B model
     meter = Meter(count_ops=False, run_kernels=kernels == "on")
-    engine, steps, seconds = tiny(folder, 32, 64), 64, 0.0  # two pages' worth, so that new blocks are counted in
+    engine, steps, seconds = tiny(folder, 32, 64), 64, 0.0  # two blocks' worth, so that new blocks are counted in
     writer = next(each for each in threading.enumerate() if each.name == "tapreport-writer")
     clock = time.pthread_getcpuclockid(writer.ident or 0)
     start = time.clock_gettime(clock)

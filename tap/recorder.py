@@ -157,7 +157,8 @@ class Recorder:
         except Exception as error:
             self.record_error(LOST_AUDIT, error)
         for req in reqs:
-            self._forget(req)
+            self._caches.release(req)
+            self._requests.finish(req)
 
     def update_blocks(self, req: str, block_ids: Blocks, *, num_computed_tokens: int | None = None) -> None:
         """Appends blocks to a request's table, for each cache group. The lists become the recorder's.
@@ -207,10 +208,8 @@ class Recorder:
     ) -> None:
         """The host's view of the step, before the forward pass. The list and the arrays become the recorder's."""
         self._apply_feedback()
-        if (req_indices := self._requests.indices(reqs, self._step)) is None:
-            req_indices = self._index_unknown(reqs)
         counts = num_scheduled_tokens, num_logits, is_prefilling, num_computed_tokens, num_tokens_after_padding
-        batch = Batch(reqs, req_indices, *counts)
+        batch = Batch(reqs, self._requests.indices(reqs, self._index_of), *counts)
         selection = self._selector.select(self._step, batch)
         tensors = StepTensors(self._buffer.begin(selection))
         self._caches.begin(batch)
@@ -298,26 +297,11 @@ class Recorder:
         return self._open
 
     def _index_of(self, req: str) -> int:
-        if (req_index := self._requests.req_id_to_index.get(req)) is not None:
-            return req_index
-        if (stale := self._requests.stalest_if_full()) is not None:
-            self._forget(stale)
-        req_index = self._requests.allocate(req, self._step)
-        self._selector.add_request(req_index, req, [])
-        return req_index
-
-    def _index_unknown(self, reqs: list[str]) -> Ints:
         """A request that was never added is still recorded, without prefix keys."""
-        self._requests.indices([req for req in reqs if req in self._requests.req_id_to_index], self._step)
-        for req in reqs:
-            self._index_of(req)
-        if (req_indices := self._requests.indices(reqs, self._step)) is None:
-            raise MemoryError("the step has more requests than the engine's limits allow")
-        return req_indices
-
-    def _forget(self, req: str) -> None:
-        self._caches.release(req)
-        self._requests.finish(req)
+        if (req_index := self._requests.req_id_to_index.get(req)) is None:
+            req_index = self._requests.allocate(req)
+            self._selector.add_request(req_index, req, [])
+        return req_index
 
     def _final_audit(self, reqs: Iterable[str] | None) -> None:
         self._apply_feedback()

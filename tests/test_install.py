@@ -34,7 +34,9 @@ def wheel(source):
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", source / "dist", source], check=True)
     (path,) = (source / "dist").iterdir()
     modules = {name for name in zipfile.ZipFile(path).namelist() if ".dist-info/" not in name}
-    sources = (file for package in ("tap", "hooks", "analyze") for file in (ROOT / package).rglob("*.py"))
+    files = (file for package in ("tap", "hooks", "analyze") for file in (ROOT / package).rglob("*.*"))
+    sources = [file for file in files if file.suffix != ".pyc"]
+    assert {"tapreport/hooks/py.typed", "tapreport/analyze/render/page.html.j2"} <= modules
     assert modules == {f"tapreport/{file.relative_to(ROOT)}" for file in sources}  # and so nothing of the rig
     return path
 

@@ -8,7 +8,7 @@ from tapreport.analyze.result.phrases import ranks_named
 
 @dataclass(frozen=True)
 class Disagreement:
-    """Ranks that disagree, in camps that agree among themselves, the largest first."""
+    """Ranks that disagree, in groups that agree among themselves, the largest first."""
 
     groups: list[list[int]]
 

@@ -1,4 +1,4 @@
-"""Gathers what `explain` needs to name a departure's pattern."""
+"""Gathers what `explain` needs to name a divergence's pattern."""
 
 from dataclasses import replace
 

@@ -57,7 +57,7 @@ class RunComparison:
 
     @cached_property
     def downstream(self) -> Flags:
-        """The pairs that a departure accounts for."""
+        """The pairs that a divergence accounts for."""
         none = np.zeros(len(self.pairs.rows), bool)
         return np.asarray(np.any([none, *map(self.detector.follows, self.divergences)], 0))
 

@@ -44,7 +44,7 @@ class Server:
             raise InputError(f"{self.url}/v1/models lists no model: is this vLLM's server?") from None
 
     def complete(self, model: str, name: str, prompts: list[str] | list[list[int]], tokens: int) -> list[Completion]:
-        """Greedy. The prompts of one call arrive together, and a new salt keeps them from all earlier cached pages."""
+        """Greedy. The prompts of one call arrive together, and a new salt keeps them from all earlier cached blocks."""
         body = {
             "model": model,
             "prompt": prompts,

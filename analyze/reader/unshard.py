@@ -38,7 +38,7 @@ def fingerprints_of(step: Step) -> MergedFingerprints:
 
 
 def joined(shards: MergedFingerprints) -> MergedFingerprints:
-    """[pieces, ...] as one. It is taken only if they all are."""
+    """[shards, ...] as one. It is taken only if they all are."""
     if len(shards) == 1:
         return np.asarray(shards[0])
     whole = np.empty(shards.shape[1:], MERGED)
@@ -51,7 +51,7 @@ def joined(shards: MergedFingerprints) -> MergedFingerprints:
 
 
 class ShardMap:
-    """Which ranks hold which piece of each checkpoint."""
+    """Which ranks hold which shard of each checkpoint."""
 
     def __init__(self, headers: dict[int, Header]) -> None:
         self.headers, self.checkpoints = headers, CheckpointOrder(headers).checkpoints
@@ -62,9 +62,9 @@ class ShardMap:
         self._groups = cache(self._group)
 
     def _shard_owners(self, ranks: tuple[int, ...], view: int) -> dict[int, list[tuple[int, int]]]:
-        """For each checkpoint that `ranks` hold all of, the rank and column of each piece, in order.
+        """For each checkpoint that `ranks` hold all of, the rank and column of each shard, in order.
 
-        Where several ranks hold a piece, it comes from the one whose TP coordinate is `view`.
+        Where several ranks hold a shard, it comes from the one whose TP coordinate is `view`.
         """
         shards: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
         needed = {}

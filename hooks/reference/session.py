@@ -69,6 +69,7 @@ class Session:
         self._call: Call | None = None
         self._inside = False
         self._passes = 0
+        self._live: list[str] = []  # the last pass's requests, whether or not it was recorded to its end
         self._cached: WeakKeyDictionary[Any, Ints] = WeakKeyDictionary()  # the tokens in each cache
         self.choice: Choice | None = None  # None: every row
         undo.callback(wrap(self._anatomy.stack, "forward", self._stack))
@@ -115,6 +116,8 @@ class Session:
 
     def _begin(self, arguments: dict[str, Any]) -> None:
         recorder, cache = self._armed(), arguments.get("past_key_values")
+        recorder.finish_requests(self._live)
+        self._live.clear()
         recorder.begin_step()
         self._passes += 1
         past = 0 if cache is None else int(cache.get_seq_length())
@@ -122,7 +125,7 @@ class Session:
         spans = [replace(span, dumped=self._dumps) for span in call.spans()]
         spans = self.choice.spans(spans[0]) if self.choice else self._within_limit(spans)
         self._points.begin(call.shape[1], cache)
-        self._pass = Pass(recorder, self._passes, call, spans, self._device, self._rotary)
+        self._pass = Pass(recorder, self._passes, call, spans, self._device, self._rotary, self._live)
 
     def _within_limit(self, spans: list[TokenSpan]) -> list[TokenSpan]:
         kept, room = [], self._max_rows

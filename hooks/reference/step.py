@@ -23,8 +23,9 @@ class Pass:
         spans: list[TokenSpan],
         device: torch.device,
         rotary: set[str],
+        live: list[str],
     ) -> None:
-        """`rotary` names the checkpoints that depend on the absolute position."""
+        """`rotary` names the checkpoints that depend on the absolute position. Its requests are added to `live`."""
         self._recorder, self._device = recorder, device
         self._shape, self._logit_shape = call.shape, (call.shape[0], len(call.logit_columns))
         self._reqs = [f"pass{number}-{n}{f'-{DUMP_MARK}' * span.dumped}" for n, span in enumerate(spans)]
@@ -38,6 +39,7 @@ class Pass:
         shifted = call.positions is None and any(call.past + span.columns[0] != span.start for span in spans)
         self._skipped = rotary if shifted else set()
 
+        live += self._reqs
         for req, span in zip(self._reqs, spans, strict=True):
             sampling = {"teacher_forced": True}
             recorder.add_request(NewRequest(req, span.tokens, len(span.tokens), span.start, sampling=sampling))
@@ -78,7 +80,6 @@ class Pass:
             padded = torch.nn.utils.rnn.pad_sequence(list(sampled), batch_first=True)
             recorder.record_sampled(padded, self._upload(self._num_logits))
         recorder.end_step()
-        recorder.finish_requests(self._reqs)
 
     def _flat(self, spans: list[TokenSpan], columns: list[Ints], width: int) -> Tensor:
         return self._upload(np.concatenate([span.line * width + own for span, own in zip(spans, columns, strict=True)]))

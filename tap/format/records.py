@@ -18,7 +18,7 @@ FORMAT = 1
 DUMP_MARK = "tapdump"  # a request with this in its id is dumped
 
 REPLICATED = "replicated"  # the same on every tensor-parallel rank
-SHARDED = "sharded"  # piece `shard` of `shards`, along the row
+SHARDED = "sharded"  # shard `shard` of `shards`, along the row
 LOCAL = "local"  # neither, such as a partial sum
 
 

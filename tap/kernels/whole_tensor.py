@@ -13,7 +13,7 @@ from .descs import ROW_MAP_HEAD, TOKENS, OutputBuffers, TensorDesc, geometry_of_
 def fingerprint(rows: Tensor, shard: int = 0, masked: bool = False, kernels: Kernels | None = None) -> Tensor:
     """[rows, width] to [rows, RAW_WORDS] int64, laid out as `fingerprints.RAW`.
 
-    Elements are numbered as in the whole tensor, of which this is piece number `shard`. With
+    Elements are numbered as in the whole tensor, of which this is shard number `shard`. With
     `masked`, -inf is a mask and does not count as non-finite.
     """
     (count, width), geometry = rows.shape, geometry_of_rows(rows)

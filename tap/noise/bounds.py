@@ -57,14 +57,14 @@ class Noise:
         if header.moe:
             return cls(noise.tight, math.inf, math.inf, "rounding can flip an MoE route")
         if weight_updates:
-            return cls(noise.tight, math.inf, math.inf, "cached pages may come from older weights")
+            return cls(noise.tight, math.inf, math.inf, "cached blocks may come from older weights")
         return noise
 
     def first_bound(self, lockstep: bool) -> float:
         return self.tight if lockstep else self.onset
 
     def first_divergent(self, distance: Floats, lockstep: bool) -> int | None:
-        """The checkpoint at which two rows leave the noise, if they do.
+        """The checkpoint at which two rows exceed the noise, if they do.
 
         `lockstep` says that the rows were computed side by side from identical histories.
         """

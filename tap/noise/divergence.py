@@ -1,4 +1,4 @@
-"""Finds where rows leave the noise and stay out."""
+"""Finds where rows exceed the noise and stay out."""
 
 from dataclasses import dataclass
 
@@ -121,7 +121,7 @@ class DivergenceDetector:
         return not len(later) or bool(np.median(later) > multiple * self.floor.noise[pair, checkpoint_index])
 
     def follows(self, divergence: Divergence) -> Flags:
-        """The rows whose later checkpoints the departure accounts for."""
+        """The rows whose later checkpoints the divergence accounts for."""
         starts = np.full(self.reqs.max() + 1, np.iinfo(np.int64).max)
         np.minimum.at(starts, self.reqs[divergence.pairs], self.positions[divergence.pairs])
         cleared = (self.positions < starts[self.reqs]) & self._rule_out(divergence)
@@ -134,7 +134,7 @@ class DivergenceDetector:
         return np.asarray(self.positions >= starts[self.reqs])
 
     def _rule_out(self, divergence: Divergence) -> Flags:
-        """The rows that would show the departure if they had it.
+        """The rows that would show the divergence if they had it.
 
         Most rows lack a recurrent state, the first token's massive activations drown a fault, and one that is faint
         where it shows can hide in any row that rounding has reached.

@@ -27,7 +27,7 @@ class TwinBounds:
         self._ties_are_rare = rounding_dtype(header) == "float32" and not indexed
 
     def judge(self, pair: TwinPair) -> tuple[int | None, Noise]:
-        """The checkpoint at which the twins leave the noise, if they do, and the bounds that say so."""
+        """The checkpoint at which the twins exceed the noise, if they do, and the bounds that say so."""
         weights = pair.second.batch.first_rank.weight_version
         noise = Noise.of(self._header, weights)
         if pair.repeats:

@@ -1,4 +1,4 @@
-"""The checkpoint at which twins leave the noise."""
+"""The checkpoint at which twins exceed the noise."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ def first_divergent(pair: TwinPair, noise: Noise, *, ties: bool = True, distance
 def earliest(pair: TwinPair, checkpoint_index: int, others: Sequence[TwinPair], noise: Noise) -> tuple[TwinPair, int]:
     """Looks for the split at the checkpoints that its row lacks, in the same twins' other rows.
 
-    A recurrent state is taken only at a chunk's last row, after the rows that its fault has spoilt.
+    A recurrent state is taken only at a chunk's last row, after the rows that its fault has affected.
     """
     unseen = np.flatnonzero(np.isnan(pair.distance[:checkpoint_index]))
     twins = {pair.first.req, pair.second.req}

@@ -32,7 +32,7 @@ def precision_of(a: Dump, b: Dump) -> Precision | None:
 
 
 def against_noise(rows: RowPair, measures: list[Measure], pos: int, precision: Precision) -> tuple[list[Measure], bool]:
-    """The measures, marked from the first that leaves the noise, and whether that is certain."""
+    """The measures, marked from the first that exceeds the noise, and whether that is certain."""
     checkpoints = [rows.checkpoint(each.checkpoint) for each in measures]
     checkpoints = [replace(c, discrete=m.integer or c.rescaled) for c, m in zip(checkpoints, measures, strict=True)]
     floor, zero = Floor.of(_distances(measures), checkpoints, np.array([pos]), precision), np.zeros(1, np.int64)

@@ -17,7 +17,7 @@ from tapreport.tap.recorder import Recorder
 
 from .context import VllmLayerContext
 
-# These keep a token's row at cache[block, :, offset]. Others, such as the CPU build's, repack their pages,
+# These keep a token's row at cache[block, :, offset]. Others, such as the CPU build's, repack their blocks,
 # and reading those the same way would mix several tokens' bytes.
 _PLAIN_BACKENDS = {
     "FlashAttentionBackend",
@@ -65,7 +65,7 @@ def as_numbers(layer: Any, cache: Tensor) -> Tensor:
 
 
 def _rows(layer: Any, cache: Tensor) -> Tensor:
-    return as_numbers(layer, cache).transpose(1, 2)  # from [blocks, heads, page, key and value]
+    return as_numbers(layer, cache).transpose(1, 2)  # from [blocks, heads, block_size, key and value]
 
 
 def _watch_op(layer: Any, inputs: tuple[str, str, str], result: str, recorder: Recorder) -> None:

@@ -51,7 +51,7 @@ def _caches(context: VllmLayerContext) -> HookPlan:
 
 
 def _pools(width: int, cache: Tensor) -> Tensor:
-    """A page has all its pools' fp8 keys, and then their scales. Only a pool's last token has a slot."""
+    """A block has all its pools' fp8 keys, and then their scales. Only a pool's last token has a slot."""
     blocks, block_size, _ = cache.shape
     return cache.as_strided((blocks, block_size, 1, width), (cache.stride(0), width, width, 1)).view(
         torch.float8_e4m3fn

@@ -20,7 +20,7 @@ class StateLedger:
     def __init__(self, group: int, tables: BlockTables, columns: list[HashColumn], loads_blocks: bool) -> None:
         self._group, self._tables, self._columns = group, tables, columns
         self._spec, max_num_reqs = tables.specs[group], len(tables.reqs)
-        self._left: Words | None = None  # [seats, states, layers]: after each of its last tokens that got logits
+        self._left: Words | None = None  # [requests, states, layers]: after each of its last tokens that got logits
         self._ends = np.zeros(max_num_reqs, np.int64)  # the tokens in the first of them
         self._counts = np.zeros(max_num_reqs, np.int64)
         self._steps = np.zeros(max_num_reqs, np.int64)

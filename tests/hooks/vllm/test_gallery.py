@@ -18,5 +18,5 @@ def test_the_first_finding_is_the_planted_fault(engines, tap, report, name):
     assert result.code == 1
     assert case.misses(result.findings[0]) == {}, result.findings[0]["message"]
     involved = [case.fault.req, case.fault.other or "twin"]
-    if case.fault.kind != "wrapped_slot":  # which lands in a bystander's page
+    if case.fault.kind != "wrapped_slot":  # which lands in a bystander's block
         assert all(any(name in fault["req"] for name in involved) for fault in result.faults)

@@ -27,7 +27,7 @@ def test_a_small_budget_finds_a_flip_later_and_counts_what_it_left(record, tap, 
 
 
 def test_the_last_look_comes_before_a_page_is_reused(record, tap, report):
-    """The flip comes after the victim's last step, and the step that ends it gives its pages to another."""
+    """The flip comes after the victim's last step, and the step that ends it gives its blocks to another."""
     requests = [ask("victim", range(40), 3), ask("next", range(100, 200), 2, after=3)]
     engine = IN_ORDER | {"num_gpu_blocks_override": 5, "enable_prefix_caching": False}
     flip = Fault("bit_flip", "victim", step=4, layer=1, pos=33)
