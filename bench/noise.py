@@ -96,7 +96,7 @@ def _sensitivity(decode: Recording, tokens: list[int], folder: Path, level: Leve
         named = []
         for layer, module, part in blocks:
             tap = folder / f"{level}-{scale}-{layer}-{part}"
-            with Flaw("scale", f"layers.{layer}.{module}", scale).spoil(model):
+            with Flaw("scale", f"layers.{layer}.{module}", scale).inject(model):
                 replay(model, [(tokens, Choice(every, every[:0], every[:0]))], tap, level, lambda done: None)
             comparison = RunComparison.of(Alignment.of(decode, Recording(Source(tap), "flawed")))
             first = [comparison.pairs.checkpoints[each.checkpoint_index].name for each in comparison.divergences[:1]]

@@ -100,7 +100,13 @@ def _run(args: list[str]) -> None:
 def _collect_rarely() -> None:
     """Imports, and the hundreds of short-lived lists in a tap's line, would run the cycle collector all the time."""
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)  # or exiting walks every object once more
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Exiting would walk every object once more. But Triton's bindings report the objects that survive as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _refuse_misspelling(word: str) -> None:

@@ -41,11 +41,11 @@ class RunComparison:
 
         whole = judged(distances, [])
         layouts = {} if precision.same_code else other_layouts(whole.detector.floor, checkpoints)
-        if not (excused := sorted(checkpoint_index for indices in layouts.values() for checkpoint_index in indices)):
+        if not (excused := sorted(at for indices in layouts.values() for at in indices)):
             return whole
         rest = judged(distances.without(excused), list(layouts))
-        spoils = any(feeds(checkpoints, excused[0], divergence.checkpoint_index) for divergence in rest.divergences)
-        return whole if spoils else rest
+        propagates = any(feeds(checkpoints, excused[0], divergence.checkpoint_index) for divergence in rest.divergences)
+        return whole if propagates else rest
 
     @cached_property
     def divergences(self) -> list[Divergence]:

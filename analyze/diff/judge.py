@@ -84,7 +84,7 @@ def _left_out(comparison: RunComparison, unpaired: str) -> list[Coverage]:
     good, bad = pairs.good, pairs.bad
     if pairs.unpaired:
         spots.append(("unpaired", f"{count(pairs.unpaired, 'row')} of {bad.label}: {unpaired}"))
-    seen = {pairs.checkpoints[checkpoint_index].name for checkpoint_index in np.flatnonzero(comparison.compared.any(0))}
+    seen = {pairs.checkpoints[at].name for at in np.flatnonzero(comparison.compared.any(0))}
     for side in (bad, good) if seen else ():
         names = [each.name for each in side.shard_map.checkpoints if each.name not in seen]
         seen.update(names)

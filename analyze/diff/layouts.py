@@ -23,14 +23,10 @@ def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list
     """The indices of such checkpoints, by their name within a layer."""
     error, growth = np.zeros(len(checkpoints)), np.zeros(len(checkpoints))
     indices = defaultdict(list)
-    for checkpoint_index, checkpoint in enumerate(checkpoints):
-        if len(rows := np.flatnonzero(~np.isnan(floor.error[:, checkpoint_index]))):
-            error[checkpoint_index], growth[checkpoint_index] = (
-                np.median(each[rows, checkpoint_index]) for each in (floor.error, floor.growth)
-            )
-            indices[checkpoint.name if checkpoint.layer is None else checkpoint.name.partition(".")[2]].append(
-                checkpoint_index
-            )
+    for at, checkpoint in enumerate(checkpoints):
+        if len(rows := np.flatnonzero(~np.isnan(floor.error[:, at]))):
+            error[at], growth[at] = (np.median(each[rows, at]) for each in (floor.error, floor.growth))
+            indices[checkpoint.name if checkpoint.layer is None else checkpoint.name.partition(".")[2]].append(at)
     far_off = {
         part: own for part, own in indices.items() if np.isfinite(error[own]).all() and error[own].min() > _FAR_OFF
     }
@@ -44,11 +40,8 @@ def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list
         witnesses = [at for at in edges if at < own[1]] or edges[:1] if len(own) > 1 else edges
         quiet = bool(witnesses) and error[witnesses].max() < min(_FAR_OFF, _GROWTH * noise)
         # Nothing in a prefill need read the cache, so there only the same values in another order pass.
-        if (
-            quiet
-            and error[own[0]] > _LOUD * noise
-            and (role_of[part] != roles.KV or np.abs(growth[own]).max() < _QUIET * noise)
-        ):
+        same_norm = np.abs(growth[own]).max() < _QUIET * noise
+        if quiet and error[own[0]] > _LOUD * noise and (role_of[part] != roles.KV or same_norm):
             found[part] = own
     return found
 

@@ -80,9 +80,8 @@ class Recording:
 
     def shard_owners(self, row: int, name: str) -> list[tuple[int, int]]:
         """The rank and the column of each shard of a row's checkpoint."""
-        return self.shard_map.shard_owners(self.ranks_of(row), int(self.rows["view"][row])).get(
-            self.shard_map.indices[name], []
-        )
+        owners = self.shard_map.shard_owners(self.ranks_of(row), int(self.rows["view"][row]))
+        return owners.get(self.shard_map.indices[name], [])
 
     def shards(self, row: int, name: str) -> MergedFingerprints:
         """A row's checkpoint as its ranks recorded it, read again from their files."""
@@ -127,12 +126,10 @@ class Recording:
             if self._numbers.setdefault(req, len(self.reqs)) == len(self.reqs):
                 self.reqs.append(req)
         rows, owners = np.zeros(len(lead.rows), ROW), lead.row_to_req
-        rows["key"], rows["step"], rows["weights"], rows["index"] = (
-            lead.keys,
-            lead.step,
-            lead.weight_version,
-            range(len(rows)),
-        )
+        rows["key"] = lead.keys
+        rows["step"] = lead.step
+        rows["weights"] = lead.weight_version
+        rows["index"] = range(len(rows))
         rows["req"] = np.array([self._numbers[req] for req in lead.reqs])[owners]
         # Its place in the sequence, even if the position that the model was given is wrong.
         rows["pos"] = (lead.device_computed - lead.query_start_loc)[owners] + lead.rows

@@ -34,10 +34,8 @@ class SamplerDiff:
         self._comparison, self._decode, pairs = comparison, decode, comparison.pairs
         self._good, self._bad = good, bad = pairs.good.rows[pairs.good_rows], pairs.rows.copy()
         self._both = (good["sampled"] >= 0) & (bad["sampled"] >= 0) & (bad["view"] == 0)
-        (good_scale, good_greedy, forced), (self._scale, self._greedy, also_forced) = (
-            _settings(pairs.good, good),
-            _settings(pairs.bad, bad),
-        )
+        (good_scale, good_greedy, forced) = _settings(pairs.good, good)
+        (self._scale, self._greedy, also_forced) = _settings(pairs.bad, bad)
         for rows, told in ((good, forced), (bad, also_forced)):
             rows["sampled"][told] = rows["argmax"][told]  # what it would have sampled
         self._forced = forced | also_forced  # one side was told its tokens, so they cannot differ

@@ -38,12 +38,7 @@ def skim_line(line: bytes) -> Fields | None:
 def _layout(names: bytes) -> tuple[Fields, Callable[[list[bytes]], Any]]:
     """An empty table, and what picks out the parts that are replicated."""
     listed = orjson.loads(b'["' + names + b'"]')
-    kept = (
-        checkpoint_index
-        for i, name in enumerate(listed)
-        if is_replicated(name)
-        for checkpoint_index in (2 * i + 1, 2 * i + 2)
-    )
+    kept = (at for i, name in enumerate(listed) if is_replicated(name) for at in (2 * i + 1, 2 * i + 2))
     return dict.fromkeys(listed), itemgetter(*kept)
 
 

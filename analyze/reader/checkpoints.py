@@ -17,7 +17,7 @@ class CheckpointOrder:
             for checkpoint in header.checkpoints:
                 by_name.setdefault(checkpoint.name, checkpoint)
         self.checkpoints = list(by_name.values())
-        index = {name: checkpoint_index for checkpoint_index, name in enumerate(by_name)}
+        index = {name: at for at, name in enumerate(by_name)}
         self._indices = {r: np.array([index[c.name] for c in h.checkpoints], np.intp) for r, h in headers.items()}
         self._whole = {r for r, indices in self._indices.items() if indices.tolist() == list(range(len(index)))}
 
@@ -40,4 +40,4 @@ class CheckpointOrder:
         return {"checkpoint": checkpoint.name, "layer": checkpoint.layer, "last_good": last_good}
 
     def differing(self, distance: Floats) -> list[str]:
-        return [self.checkpoints[checkpoint_index].name for checkpoint_index in np.flatnonzero(distance > 0)]
+        return [self.checkpoints[at].name for at in np.flatnonzero(distance > 0)]

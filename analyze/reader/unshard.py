@@ -25,12 +25,10 @@ def fingerprints_of(step: Step) -> MergedFingerprints:
     """One rank's own, [rows, its checkpoints]."""
     fingerprints = step.fingerprints
     cells, norms = np.empty(fingerprints.hashes.shape, MERGED), fingerprints.sketches["norm"]
-    cells["hash"], cells["nonfinite"], cells["parts"], cells["norm"] = (
-        fingerprints.hashes,
-        fingerprints.nonfinite,
-        1,
-        norms,
-    )
+    cells["hash"] = fingerprints.hashes
+    cells["nonfinite"] = fingerprints.nonfinite
+    cells["parts"] = 1
+    cells["norm"] = norms
     with np.errstate(all="ignore"):
         cells["peak"] = fingerprints.sketches["peak"] * norms
         cells["sums"] = (fingerprints.sketches["sums"] * (norms / UNITS_PER_NORM)[..., None]).clip(-_LARGEST, _LARGEST)
@@ -55,9 +53,7 @@ class ShardMap:
 
     def __init__(self, headers: dict[int, Header]) -> None:
         self.headers, self.checkpoints = headers, CheckpointOrder(headers).checkpoints
-        self.indices = {
-            checkpoint.name: checkpoint_index for checkpoint_index, checkpoint in enumerate(self.checkpoints)
-        }
+        self.indices = {checkpoint.name: at for at, checkpoint in enumerate(self.checkpoints)}
         self.shard_owners = cache(self._shard_owners)
         self._groups = cache(self._group)
 

@@ -72,7 +72,7 @@ def _gap(pairs: Alignment, served: Recording) -> Matrix:
     """For each pair, how far the reference in the serving dtype is from itself in float32."""
     partners = partners_in(served, pairs.rows)
     own = Alignment(pairs.good, served, pairs.good_rows[partners >= 0], partners[partners >= 0])
-    indices = {checkpoint.name: checkpoint_index for checkpoint_index, checkpoint in enumerate(own.checkpoints)}
+    indices = {checkpoint.name: at for at, checkpoint in enumerate(own.checkpoints)}
     gap = np.full((len(partners), len(pairs.checkpoints)), np.nan, np.float32)
     gap[partners >= 0] = estimate_distances(own).distance[:, [indices[each.name] for each in pairs.checkpoints]]
     return gap

@@ -1,6 +1,8 @@
 """Runs the reference model for `tapreport reference`: the one place where `analyze` calls `hooks`."""
 
+import errno
 import importlib.util
+import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -73,6 +75,8 @@ def _replay(header: Header, options: Options, scratch: Path, sequences: list[Seq
             replay(model, chosen, scratch / dtype, cast(Level, header.level), partial(progress.advance, task))
         except Unusable as error:
             raise InputError(str(error)) from None
+    if not any((scratch / dtype).glob("*.jsonl")):  # the recorder does not raise when the disk is full
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return scratch / dtype
 
 

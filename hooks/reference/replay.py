@@ -51,6 +51,8 @@ def load(recipe: Recipe, dtype: str) -> Any:
         )
         model = model if recipe.device == "auto" else model.to(recipe.device)
     except Exception as error:  # transformers raises many kinds
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise MemoryError(f"loading {recipe.name} in {dtype}") from None
         if "trust_remote_code" in str(error) and not recipe.trust_remote_code:
             raise Unusable(f"{recipe.name} needs its own code: read it, then pass --trust-remote-code") from None
         advice = "Name its folder or its hub id with --model"

@@ -15,13 +15,13 @@ def watch_logits(runner: Any, after: Watcher) -> None:
         watch(runner.model_state, "compute_sample_logits", after=after)
         return
     # 0.32 calls the model itself, which then goes on to compute prompt logprobs.
-    owed: list[Watcher] = []
+    pending: list[Watcher] = []
 
     def expect(*args: Any, **kwargs: Any) -> None:
-        owed[:] = [after]
+        pending[:] = [after]
 
-    watch(runner, "sample", before=expect, after=lambda *args, **kwargs: owed.clear())
-    watch(runner.model, "compute_logits", after=lambda *args, **kwargs: owed and owed.pop()(*args, **kwargs))
+    watch(runner, "sample", before=expect, after=lambda *args, **kwargs: pending.clear())
+    watch(runner.model, "compute_logits", after=lambda *args, **kwargs: pending and pending.pop()(*args, **kwargs))
 
 
 @dataclass(frozen=True)

@@ -130,9 +130,15 @@ class CacheReader:
             self._inputs.unaudited += int(np.count_nonzero(slots != tables.slots(group, *rows)))
 
     def append_blocks(self, req: str, blocks: Blocks) -> None:
-        if (req_index := self._tables.req_id_to_index.get(req)) is not None:
-            self._tables.append_blocks(req_index, blocks)
-            self._inputs.updates.appended.append((req_index, blocks))
+        if (req_index := self._tables.req_id_to_index.get(req)) is None:
+            return
+        self._tables.append_blocks(req_index, blocks)
+        updates = self._inputs.updates
+        for i, held in enumerate(updates.admitted):
+            if held.req_index == req_index:  # the ledger has yet to get its table, and would count these blocks twice
+                updates.admitted[i] = held._replace(blocks=[[*a, *b] for a, b in zip(held.blocks, blocks, strict=True)])
+                return
+        updates.appended.append((req_index, blocks))
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         self._inputs.updates.copied += pairs
@@ -170,7 +176,7 @@ class CacheReader:
     def open_step(self) -> None:
         if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes
             self._inputs, self._needs_snapshot = AuditInputs(), True
-        self._undelivered = True
+        self._undelivered, self._device_tables = True, ()
 
     def begin(self, batch: Batch) -> None:
         self._tables.ends[batch.req_indices] = batch.num_computed_tokens
@@ -236,10 +242,8 @@ class CacheReader:
         """Rows number `chosen` of some spans, laid end to end. By default, span `i` is of request index `i`."""
         ends = lengths.cumsum()
         spans = ends.searchsorted(chosen, "right")
-        owners, positions = (
-            spans if req_indices is None else req_indices[spans],
-            (starts + lengths - ends)[spans] + chosen,
-        )
+        owners = spans if req_indices is None else req_indices[spans]
+        positions = (starts + lengths - ends)[spans] + chosen
         return CacheRows(owners, positions, self._tables.slots(group, owners, positions))
 
     def _hash(self, group: int, rows: CacheRows, inputs: AuditInputs) -> None:
@@ -266,11 +270,7 @@ class CacheReader:
         used = self._tables.widest(group)
         width = min(used, max(MOST_TABLE_ENTRIES // (len(self._layout.specs) * reqs * entries), 1))
         start = min(int(batch.num_computed_tokens[0]) % -(-used // width) * width, used - width) if width < used else 0
-        strip = table.as_strided(
-            (reqs, width * entries),
-            table.stride(),
-            table.storage_offset() + start * entries,
-        )
+        strip = table.as_strided((reqs, width * entries), table.stride(), table.storage_offset() + start * entries)
         self._inputs.block_tables[group] = start, self._buffer.stage_tensor(strip)
 
 

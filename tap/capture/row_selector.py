@@ -49,11 +49,9 @@ class RowSelector:
         taken = np.where(batch.prefill, limited, batch.num_scheduled_tokens) * self._wanted[batch.req_indices]
         owners = np.arange(len(taken)).repeat(taken)
         from_end = taken.cumsum()[owners] - np.arange(len(owners))  # 1 for a request's last token
-        req_indices, ends, logit_ends = (
-            batch.req_indices[owners],
-            batch.num_scheduled_tokens.cumsum(),
-            batch.num_logits.cumsum(),
-        )
+        req_indices = batch.req_indices[owners]
+        ends = batch.num_scheduled_tokens.cumsum()
+        logit_ends = batch.num_logits.cumsum()
 
         forced_dump = wanted = self._marked[req_indices] | dumping
         prompt_hashes = [prompt_hash for prompt_hash in self._prompt_hashes[batch.req_indices].tolist() if prompt_hash]

@@ -115,11 +115,9 @@ class TokenChain:
     def _against_prompts(self, step: Step) -> list[_Break]:
         breaks = []
         for request in np.flatnonzero(step.prefill).tolist():
-            req, start, done = (
-                step.reqs[request],
-                int(step.query_start_loc[request]),
-                int(step.device_computed[request]),
-            )
+            req = step.reqs[request]
+            start = int(step.query_start_loc[request])
+            done = int(step.device_computed[request])
             prompt = self._prompts.get(req, [])
             wanted = prompt[done : done + int(step.counts[request])]  # drafts may follow the prompt's last token
             fed = step.tokens[start : start + len(wanted)].tolist()

@@ -73,9 +73,7 @@ class Noise:
         if distance[first] > self.first_bound(lockstep):
             return first
         beyond = np.flatnonzero((distance > self.gross) | np.isinf(distance)).tolist()
-        last = next(
-            (checkpoint_index for checkpoint_index in beyond if self._is_no_spike(distance, checkpoint_index)), None
-        )
+        last = next((at for at in beyond if self._is_no_spike(distance, at)), None)
         if last is None or np.isinf(distance[last]):
             return last
         # A fault can grow for a few layers before it is gross. It entered at the largest jump.

@@ -55,10 +55,8 @@ class DivergenceDetector:
         """Those of `pairs` that are out at a checkpoint."""
         pairs = pairs[~np.isnan(self.floor.error[pairs, checkpoint_index])]
         noise = self.floor.noise[pairs, checkpoint_index] * strictness
-        times, growth = (
-            self.floor.error[pairs, checkpoint_index] / noise,
-            self.floor.growth[pairs, checkpoint_index] / noise,
-        )
+        times = self.floor.error[pairs, checkpoint_index] / noise
+        growth = self.floor.growth[pairs, checkpoint_index] / noise
         erratic = self.floor.erratic[pairs, checkpoint_index]
         alone = times / np.where(erratic, ALONE_IF_ERRATIC, ALONE)
         stretched = self.floor.stretched[pairs, checkpoint_index] & ~erratic & (np.abs(growth) > STRETCHED_ALONE)
@@ -139,10 +137,8 @@ class DivergenceDetector:
         Most rows lack a recurrent state, the first token's massive activations drown a fault, and one that is faint
         where it shows can hide in any row that rounding has reached.
         """
-        error, noise = (
-            self.floor.error[:, divergence.checkpoint_index],
-            self.floor.noise[:, divergence.checkpoint_index],
-        )
+        error = self.floor.error[:, divergence.checkpoint_index]
+        noise = self.floor.noise[:, divergence.checkpoint_index]
         faint = np.bool_(len(divergence.pairs) > 1 and np.median((error / noise)[divergence.pairs]) < _FAINT)
         return np.asarray((error == 0) | (~np.isnan(error) & (self.positions > 0) & ~faint))
 

@@ -138,6 +138,18 @@ def test_a_request_that_ends_before_its_first_step_leaves_nothing_behind(tap, re
     assert (report(tap).code, report(tap).findings) == (0, [])
 
 
+def test_a_table_may_be_set_and_extended_before_one_step(tap, report):
+    engine = Engine(tap)
+    engine.add("a", [1])
+    engine.step()
+    engine.set_blocks("a", [1])
+    engine.blocks["a"].append(2)
+    engine.recorder.update_blocks("a", [[2]])
+    engine.step()
+    engine.recorder.close()
+    assert (report(tap).findings, report(tap).rows["slots"]) == ([], 5)
+
+
 def test_requests_that_are_never_finished_are_an_error_and_no_fault(tap, report):
     engine = Engine(tap, max_num_reqs=2)
     engine.add("a", [1, 2])

@@ -57,12 +57,13 @@ def test_rows_and_req_limit_fingerprints_but_not_tokens(tap):
 
 
 def test_a_full_ring_drops_steps_and_says_so(tap, monkeypatch, report):
-    go, assemble = threading.Event(), writer.assemble
-    monkeypatch.setattr(writer, "assemble", lambda *args: go.wait() and assemble(*args))
+    stuck, go, assemble = threading.Event(), threading.Event(), writer.assemble
+    monkeypatch.setattr(writer, "assemble", lambda *args: stuck.set() or (go.wait() and assemble(*args)))
     monkeypatch.setattr(step_buffer, "D2HRing", lambda device, *sizes: D2HRing(device, 1 << 16, 12_000))
     toy = Toy(tap)
     for step in range(1, 8):
         toy.step(TWINS, step)
+        stuck.wait()
     go.set()
     wait_for_step(tap, 2)
     toy.step(TWINS, 8)

@@ -20,9 +20,7 @@ class CacheCheck(Check[Step]):
         self._totals: dict[int, Counter[str]] = defaultdict(Counter)
         self._waiting: dict[int, int] = {}
         self._pending: dict[object, tuple[Event, int, list[int]]] = {}
-        self._indices = {
-            checkpoint.name: checkpoint_index for checkpoint_index, checkpoint in enumerate(context.order.checkpoints)
-        }
+        self._indices = {checkpoint.name: at for at, checkpoint in enumerate(context.order.checkpoints)}
 
     def on_step(self, group: StepGroup[Step]) -> None:
         self.finish()

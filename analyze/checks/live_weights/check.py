@@ -96,10 +96,8 @@ class LiveWeightsCheck(Check[Step]):
         if names := self._unsaid("ranks", list(disagreements)):
             disagreement = disagreements[names[0]]
             message = f"Every rank should hold the same {{}}, but they differ: {disagreement.sides()}."
-            title, where = (
-                "ranks hold different weights",
-                {"rank": disagreement.odd_rank, "ranks": disagreement.suspects},
-            )
+            title = "ranks hold different weights"
+            where = {"rank": disagreement.odd_rank, "ranks": disagreement.suspects}
             yield weights_finding(names, "weights_differ", "fault", title, message, step=step, **where)
 
     def _between_replicas(self, new: dict[int, WeightsRecord], step: int) -> Iterator[Finding]:

@@ -14,14 +14,7 @@ def first_divergent(pair: TwinPair, noise: Noise, *, ties: bool = True, distance
     """Ids, such as a route, have no distance. After rounding they may flip at a near tie, which excuses the rest."""
     distance = pair.distance if distance is None else distance
     differs = distance > 0
-    flipped = next(
-        (
-            int(checkpoint_index)
-            for checkpoint_index in np.flatnonzero(differs)
-            if pair.order.checkpoints[checkpoint_index].discrete
-        ),
-        None,
-    )
+    flipped = next((int(at) for at in np.flatnonzero(differs) if pair.order.checkpoints[at].discrete), None)
     if flipped is None:
         return noise.first_divergent(distance, pair.lockstep)
     if (pair.lockstep or pair.repeats) and not differs[:flipped].any():

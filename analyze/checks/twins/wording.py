@@ -19,10 +19,8 @@ def split_finding(
 ) -> Finding:
     """A fault if a twin is `blamed`, and otherwise a note."""
     twin, other = (blamed.twin, blamed.other) if blamed else (pair.second, pair.first)
-    where, differing = (
-        pair.order.locate(checkpoint_index, ~np.isnan(pair.distance)),
-        pair.order.differing(pair.distance),
-    )
+    where = pair.order.locate(checkpoint_index, ~np.isnan(pair.distance))
+    differing = pair.order.differing(pair.distance)
     size, largest = float(pair.distance[checkpoint_index]), float(np.nanmax(pair.distance))
     through = agree_through(where["last_good"])
     measured = sum(not np.isnan(distance[checkpoint_index]) for distance in pair.by_rank.values())

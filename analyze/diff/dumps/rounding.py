@@ -59,9 +59,7 @@ def _distances(measures: list[Measure]) -> Distances:
         (norm_a, norm_b), peak = each.norms, each.peak or 0
         distance, _ = relative((each.rel or 0) * norm_b if norm_b else norm_a, norm_b, norm_a)
         distances.distance[0, checkpoint_index] = np.inf if each.nonfinite else distance
-        distances.peak[0, checkpoint_index], distances.spiky[0, checkpoint_index] = (
-            min(peak, 1e30),
-            peak > SPIKY * norm_b,
-        )
+        distances.peak[0, checkpoint_index] = min(peak, 1e30)
+        distances.spiky[0, checkpoint_index] = peak > SPIKY * norm_b
     distances.exact.fill(True)
     return distances

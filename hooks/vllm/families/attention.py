@@ -19,12 +19,7 @@ from .context import VllmLayerContext
 
 # These keep a token's row at cache[block, :, offset]. Others, such as the CPU build's, repack their blocks,
 # and reading those the same way would mix several tokens' bytes.
-_PLAIN_BACKENDS = {
-    "FlashAttentionBackend",
-    "FlashInferBackend",
-    "FlexAttentionBackend",
-    "TritonAttentionBackend",
-}
+_PLAIN_BACKENDS = {"FlashAttentionBackend", "FlashInferBackend", "FlexAttentionBackend", "TritonAttentionBackend"}
 FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 

@@ -48,10 +48,9 @@ class KVBlockLedger:
         np.add.at(self._holders, blocks, 1)
 
     def copy(self, source: int, target: int) -> None:
+        size = self._block_size
         for table in (self._hashes, self._slots):
-            table[target * self._block_size :][: self._block_size] = table[source * self._block_size :][
-                : self._block_size
-            ]
+            table[target * size :][:size] = table[source * size :][:size]
         self._writers[target] = self._writers[source]
 
     def write(
@@ -64,12 +63,10 @@ class KVBlockLedger:
         counts.slots += len(slots)
         real = np.flatnonzero(self._spec.is_real(slots // self._block_size) & (slots < len(self._slots)))
         rows = np.empty(len(real), _SLOT)
-        rows["key"], rows["pos"], rows["seen"], rows["weights"] = (
-            keys[real],
-            step.positions[real],
-            step.step,
-            step.weight_version,
-        )
+        rows["key"] = keys[real]
+        rows["pos"] = step.positions[real]
+        rows["seen"] = step.step
+        rows["weights"] = step.weight_version
         self._slots[slots[real]], self._hashes[slots[real]] = rows, hashes[real]
         self._writers[slots[real] // self._block_size] = np.array(step.reqs, object)[step.token_to_req[real]]
         counts.written += len(real)
@@ -123,9 +120,8 @@ class KVBlockLedger:
         """A live request that holds the block, and the block's first position in it."""
         tables = self._tables
         for req, req_index in tables.req_id_to_index.items():
-            for column in (
-                np.flatnonzero(tables.held(self._group, req_index) == block) + tables.firsts[self._group][req_index]
-            ):
+            first = tables.firsts[self._group][req_index]
+            for column in np.flatnonzero(tables.held(self._group, req_index) == block) + first:
                 if (req_index, column) != besides:
                     return req, int(column) * self._block_size
         return None, None
@@ -139,22 +135,16 @@ class KVBlockLedger:
     def _misplaced(self, step: Step, req_indices: Ints, slots: Ints, expected: Ints, tokens: Ints) -> Iterator[Event]:
         # A slot that suits the request's counter is right, and its position is what is wrong.
         counted = (step.device_computed - step.query_start_loc)[step.token_to_req[tokens]] + tokens
-        tokens = tokens[
-            (slots[tokens] != self._tables.slots(self._group, req_indices[tokens], counted)) | (slots[tokens] < 0)
-        ]
+        by_counter = self._tables.slots(self._group, req_indices[tokens], counted)
+        tokens = tokens[(slots[tokens] != by_counter) | (slots[tokens] < 0)]
         for _, first, count in zip(*np.unique(req_indices[tokens], return_index=True, return_counts=True), strict=True):
             token = tokens[first]
             slot = int(slots[token])
-            holder, pos = (
-                self._holder_of(slot // self._block_size)
-                if self._spec.is_real(slot // self._block_size)
-                else (None, None)
-            )
+            block, offset = divmod(slot, self._block_size)
+            holder, pos = self._holder_of(block) if self._spec.is_real(block) else (None, None)
             detail = {"expected": int(expected[token]), "rows": int(count)}
             place = step.req_of(token), int(step.positions[token]), step.step
-            yield Event(
-                "bad_slot", *place, [], slot, holder, None if pos is None else pos + slot % self._block_size, detail
-            )
+            yield Event("bad_slot", *place, [], slot, holder, None if pos is None else pos + offset, detail)
 
     def _changed(self, rows: CacheRows, hashes: Words, differs: Any, changed: Ints, step: int) -> Event:
         """For the earliest of one request's changed rows."""
@@ -173,13 +163,5 @@ class KVBlockLedger:
         )
         since = min(int(self._slots["seen"][rows.slots[changed]].max()) + 1, step)
         names = [self._columns[place].checkpoint for place in places]
-        return Event(
-            "kv_changed",
-            self._tables.reqs[rows.req_indices[i]],
-            int(rows.positions[i]),
-            since,
-            names,
-            slot,
-            *source,
-            detail,
-        )
+        req, pos = self._tables.reqs[rows.req_indices[i]], int(rows.positions[i])
+        return Event("kv_changed", req, pos, since, names, slot, *source, detail)

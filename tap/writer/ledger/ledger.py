@@ -131,14 +131,13 @@ class Ledger:
             tables.release(req_index)
 
     def _assign(self, req_index: int, firsts: dict[int, int], cached: int, step: int) -> Iterator[Event]:
-        counts = self._tables.num_blocks
+        """The request will write to its blocks from each group's column in `firsts` on."""
+        ends = {group: int(num_blocks[req_index]) for group, num_blocks in self._tables.num_blocks.items()}
         for group, kv_blocks in self._kv_blocks.items():
-            if firsts[group] < counts[group][req_index]:
-                yield from kv_blocks.assign(req_index, firsts[group], int(counts[group][req_index]), cached, step)
+            if firsts[group] < ends[group]:
+                yield from kv_blocks.assign(req_index, firsts[group], ends[group], cached, step)
         for group, states in self._states.items():
-            states.forget_blocks(
-                self._tables.blocks[group][req_index, firsts[group] : counts[group][req_index]].astype(np.int64)
-            )
+            states.forget_blocks(self._tables.blocks[group][req_index, firsts[group] : ends[group]].astype(np.int64))
 
     def _compare_tables(
         self, step: Step, batch: Batch, inputs: AuditInputs, data: Bytes, counts: AuditCounts
@@ -147,23 +146,18 @@ class Ledger:
         tables, req_indices = self._tables, batch.req_indices
         for group, (start, slot) in inputs.block_tables.items():
             spec, given = tables.specs[group], slot.array(data)
-            columns, parts = np.divmod(np.arange(given.shape[1]), spec.kernel_blocks_per_block)
+            per_block = spec.kernel_blocks_per_block
+            columns, parts = np.divmod(np.arange(given.shape[1]), per_block)
             columns += start
-            blocks = tables.blocks[group][req_indices, start : start + given.shape[1] // spec.kernel_blocks_per_block]
-            if spec.kernel_blocks_per_block > 1:
-                blocks = blocks.repeat(spec.kernel_blocks_per_block, 1)
-            live = (columns >= tables.firsts[group][req_indices, None]) & (
-                columns < tables.num_blocks[group][req_indices, None]
-            )
-            live &= spec.is_real(blocks)
-            wrong = live & (given != blocks * spec.kernel_blocks_per_block + parts.astype(np.int32))
+            blocks = tables.blocks[group][req_indices, start : start + given.shape[1] // per_block]
+            if per_block > 1:
+                blocks = blocks.repeat(per_block, 1)
+            firsts, ends = tables.firsts[group][req_indices, None], tables.num_blocks[group][req_indices, None]
+            live = (columns >= firsts) & (columns < ends) & spec.is_real(blocks)
+            wrong = live & (given != blocks * per_block + parts.astype(np.int32))
             counts.tables += int(np.count_nonzero(live))
             for request in np.flatnonzero(wrong.any(1)).tolist():
                 i = wrong[request].argmax()
-                detail = {
-                    "block": int(given[request, i]) // spec.kernel_blocks_per_block,
-                    "expected": int(blocks[request, i]),
-                }
-                yield Event(
-                    "stale_block_table", step.reqs[request], int(columns[i]) * spec.block_size, step.step, detail=detail
-                )
+                pos = int(columns[i]) * spec.block_size
+                detail = {"block": int(given[request, i]) // per_block, "expected": int(blocks[request, i])}
+                yield Event("stale_block_table", step.reqs[request], pos, step.step, detail=detail)

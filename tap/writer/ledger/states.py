@@ -85,10 +85,8 @@ class StateLedger:
             self._left = np.zeros((len(self._ends), *left.shape[1:]), np.int32)
         req_indices, ends = batch.req_indices, step.device_computed + step.counts
         self._left[req_indices], self._steps[req_indices] = left, step.step
-        self._ends[req_indices], self._counts[req_indices] = (
-            ends - batch.num_logits + 1,
-            np.maximum(batch.num_logits, 1),
-        )
+        self._ends[req_indices] = ends - batch.num_logits + 1
+        self._counts[req_indices] = np.maximum(batch.num_logits, 1)
         if len(self._blocks):  # a step without drafts that ends a block leaves it as it will stay
             done = np.flatnonzero((ends % self._spec.block_size == 0) & (batch.num_logits == 1))
             blocks = self._tables.slots(self._group, req_indices[done], ends[done] - 1) // self._spec.block_size

@@ -7,8 +7,8 @@ from tests.toy import TWINS, Ask, edit_lines, record, scale
 
 
 def test_the_first_non_finite_checkpoint_is_reported_once(tap, report):
-    spoil = [scale(torch.inf, step, "other", name) for step in (3, 4) for name in ("L1.mlp.out", "L2.kv")]
-    result = report(record(tap, TWINS, *spoil))
+    inject = [scale(torch.inf, step, "other", name) for step in (3, 4) for name in ("L1.mlp.out", "L2.kv")]
+    result = report(record(tap, TWINS, *inject))
     assert result.kinds == ["nonfinite"]
     assert result.first("step", "req", "layer", "checkpoint", "last_good") == (3, "other", 1, "L1.mlp.out", "L1.mlp.in")
 
@@ -40,7 +40,7 @@ def set_logits(values, pick):
         ([9.0, *[-torch.inf] * 63], 5, ["sampler"]),
     ],
 )
-def test_a_greedy_pick_is_judged_by_its_value(tap, report, values, pick, kinds):
+def test_a_greedy_token_is_judged_by_its_value(tap, report, values, pick, kinds):
     result = report(record(tap, [Ask("solo")], set_logits(values, pick)))
     assert (result.kinds, result.rows["sampler"]) == (kinds, 8)
 

@@ -30,7 +30,7 @@ def test_rounding_between_ranks_is_a_note(tap, report):
     assert (result.code, result.kinds) == (0, ["rank_checkpoint"])
 
 
-def test_ranks_that_pick_different_tokens(tap, report):
+def test_ranks_that_sample_different_tokens(tap, report):
     result = report(record(tap, [Ask("solo")], scale(0, 3, "solo", "picks", rank=1), ranks=3))
     assert [(f["kind"], f["step"], f["rank"]) for f in result.findings[:3]] == [
         ("sampler", 3, 1),

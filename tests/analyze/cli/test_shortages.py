@@ -76,3 +76,10 @@ def test_no_memory(tap, cli, monkeypatch, allocate):
 def test_probe_does_not_import_torch():
     code = "import sys, tapreport.analyze.probe.experiment; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.slow
+def test_a_command_that_loads_triton_exits_quietly(tap):
+    code = "import triton; from tapreport.analyze.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, record(tap)], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

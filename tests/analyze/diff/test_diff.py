@@ -110,8 +110,8 @@ def test_partial_sums_compare_only_with_as_many_parts(good, tmp_path, report):
     two = sharded(tmp_path / "two", 2, layout=LOCAL)
     result = report("diff", good, two)
     assert (result.code, "kv (3)" in result.unchecked) == (0, True)
-    downstream = sharded(tmp_path / "spoilt", 2, scale(2, 3, "a", "L1.kv"), layout=LOCAL)
-    assert report("diff", two, downstream).first("checkpoint") == ("L1.kv",)
+    faulty = sharded(tmp_path / "faulty", 2, scale(2, 3, "a", "L1.kv"), layout=LOCAL)
+    assert report("diff", two, faulty).first("checkpoint") == ("L1.kv",)
 
 
 def test_one_ranks_copy(good, tap, report):

@@ -51,7 +51,7 @@ def test_a_row_that_rounding_tips_into_a_massive_activation_is_no_fault(model, l
 
 @pytest.mark.parametrize(("layer", "scale"), [(2, 1.25), (11, 1.25), (11, 2), (28, 1.25)])
 def test_light_names_the_next_layer_once(model, lines, good, tap, report, layer, scale):
-    with Flaw("scale", f"layers.{layer}.mlp", scale).spoil(model):
+    with Flaw("scale", f"layers.{layer}.mlp", scale).inject(model):
         result = report("diff", good, run(model, lines[:1], tap, "light"))
     assert [(f["last_good"], f["checkpoint"]) for f in result.faults] == [(f"L{layer}.kv", f"L{layer + 1}.kv")]
 

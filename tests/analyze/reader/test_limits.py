@@ -64,11 +64,11 @@ def test_other_containers_and_encodings_are_named(tap, tmp_path, report):
 
 
 def test_damaged_sketches_are_named_when_they_are_needed(tap, report):
-    def spoil(old):
+    def inject(old):
         head, mark, sketches = old[4].partition(b'"sketch":"')
         return [*old[:4], head + mark + b"!" + sketches[1:], *old[5:]]
 
-    edit_lines(record(tap, TWINS, scale(3, 4, "two", "L1.kv")) / "tap-rank0.jsonl", spoil)
+    edit_lines(record(tap, TWINS, scale(3, 4, "two", "L1.kv")) / "tap-rank0.jsonl", inject)
     assert "tap-rank0.jsonl, line 5: its sketches are damaged" in refusal(report(tap))
 
 

@@ -114,7 +114,7 @@ def test_sharp_attention_is_no_fault(tmp_path, report):
 )
 def test_a_flaw_in_any_family(plain, tap, report, name, flaw, checkpoint, pattern):
     model = build(name)
-    flaw.spoil(model)
+    flaw.inject(model)
     one_by_one(model, tap, dumps=True)
     result = report("diff", one_by_one(build(name), tap.with_name("good"), dumps=True), tap)
     assert (*result.first("checkpoint"), result.findings[0]["evidence"]["pattern"]["name"]) == (checkpoint, pattern)

@@ -13,8 +13,8 @@ from vllm.models.glm5next.nvidia import sparse_indexer
 from vllm.v1.attention.backends.mla.flashinfer_mla_sparse_sm90 import FlashInferMLASparseSM90Metadata
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
-from tapreport.hooks.common.points import LayerContext
 from tapreport.hooks.vllm.families import gdn, glm5next, kda, sparse
+from tapreport.hooks.vllm.families.context import VllmLayerContext
 
 SPECIALIZED = "vllm.models.glm5next.nvidia.specialized_decode"
 CUDA_ONLY = ["cuda", "cuda.bindings", "cuda.bindings.driver", "cutlass", "cutlass.cute"]
@@ -30,23 +30,23 @@ def parameters(function):
     return list(inspect.signature(function).parameters)
 
 
-def parts(family, site):
-    assert family.covers(site.module)
-    found = family.points(site)
+def parts(family, context):
+    assert family.covers(context.module)
+    found = family.points(context)
     assert found.uncovered == []
     return " ".join(checkpoint.name.removeprefix("L0.") for checkpoint in found.checkpoints)
 
 
-def check_fused_kernels(site):
-    """Each applies the norm too. The GLM-5.3 mixer in `site` lends its sizes to the other classes."""
-    mixer = copy(site.module)
+def check_fused_kernels(context):
+    """Each applies the norm too. The GLM-5.3 mixer in `context` lends its sizes to the other classes."""
+    mixer = copy(context.module)
     mixer.kda_decode_backend = "flashinfer"
-    assert parts(kda, replace(site, module=mixer)) == "kda.qkv kda.gate kda.beta conv state kda.normed"
+    assert parts(kda, replace(context, module=mixer)) == "kda.qkv kda.gate kda.beta conv state kda.normed"
 
     def like_mixer(path, name, **attributes):
         other = object.__new__(getattr(import_module(path), name))
         vars(other).update(vars(mixer), get_state_shape=mixer.get_state_shape, **attributes)
-        return replace(site, module=other)
+        return replace(context, module=other)
 
     layers = "vllm.model_executor.layers.mamba.gdn"
     kimi = like_mixer(f"{layers}.kimi_gdn_linear_attn", "KimiGatedDeltaNetAttention")
@@ -89,7 +89,9 @@ def check_reduced_boundary():
 
 def check(llm):
     runner = llm.collective_rpc(lambda worker: worker.model_runner)[0]
-    check_fused_kernels(LayerContext(runner.model.model.layers[0].self_attn, 0, "ops", runner.vllm_config, 0))
+    check_fused_kernels(
+        VllmLayerContext(runner.model.model.layers[0].self_attn, 0, "ops", 0, 1, False, runner.vllm_config)
+    )
     builders = (group.get_metadata_builder() for groups in runner.attn_groups for group in groups)
     check_plans(next(builder.state for builder in builders if hasattr(builder, "state")))
     with patch.dict(sys.modules, {name: MagicMock() for name in CUDA_ONLY}):

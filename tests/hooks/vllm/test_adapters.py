@@ -47,7 +47,7 @@ def test_only_requests_with_one_adapter_are_twins(record, tap, report, setup):
     assert "old_weights_prefix" not in result.kinds
 
 
-def test_a_prefix_hit_on_another_adapters_pages(record, tap, report, setup):
+def test_a_prefix_hit_on_another_adapters_blocks(record, tap, report, setup):
     sends = {0: "send('writer', 1)", 4: "send('victim', 2)"}
     record("mistral", [], engine=ENGINE, setup=setup + KEY_WITHOUT_THE_ADAPTER, between=sends)
     first = report(tap).findings[0]

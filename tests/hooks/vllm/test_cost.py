@@ -29,7 +29,7 @@ def test_light_adds_few_ops_whatever_the_depth(record):
         for layers in (4, 32)
     )
     assert shallow == deep
-    assert [ops["print_table"] for ops, _ in deep] == [1, 1, 1]
+    assert [ops["fingerprint_cache"] for ops, _ in deep] == [1, 1, 1]
     assert max(sum(ops.values()) for ops, _ in deep) <= 40
 
 
@@ -40,11 +40,17 @@ def test_nothing_on_a_step_s_path_waits_for_the_device(record, tap, report, mode
     requests = [Request(name, [5, 6] * 20, {"max_tokens": n}) for name, n in (("a", 6), ("b", 3), ("tapdump", 3))]
     ((ops, waits),) = metered(record, model, requests, "deep", [9], engine=engine)
     assert waits == []
-    assert ops.keys() >= {"print_tensor", "print_table", "hash_table", "aten.topk.values"}
+    assert ops.keys() >= {"fingerprint_tensor", "fingerprint_cache", "hash_cache", "aten.topk.values"}
     assert report(tap).code == 0
 
 
 def test_the_meter_sees_a_wait(record):
-    wait = "from tapreport.tap.capture import Capture; Capture.note_top_logits = lambda _, x: (x.tolist(), x[x > 0])"
-    result = record("mistral", [Request("a", [1], {"max_tokens": 1})], setup=f"{METER}; {wait}", between={2: READ})
+    wait = "from tapreport.tap.recorder import Recorder\n"
+    wait += "Recorder.record_processed_logits = lambda _, x: (x.tolist(), x[x > 0])"
+    result = record(
+        "mistral",
+        [Request("a", [1], {"max_tokens": 1})],
+        setup=f"{METER}; {wait}",
+        between={0: "meter.reset()", 2: READ},
+    )
     assert '"aten.index.Tensor", "tolist"]' in result.log

@@ -22,7 +22,7 @@ add_checkpoint("mlp.act", "mlp.act_fn", after="mlp.in", layout="sharded")
 
 
 @pytest.fixture
-def no_wishes(monkeypatch):
+def no_custom_checkpoints(monkeypatch):
     monkeypatch.setenv(VARIABLE, "")
 
 
@@ -76,7 +76,7 @@ def test_a_bad_variable_stops_start_up(record):
     assert "Loading model" not in served.log
 
 
-def test_a_call_may_be_repeated_but_not_contradicted(no_wishes):
+def test_a_call_may_be_repeated_but_not_contradicted(no_custom_checkpoints):
     add_checkpoint(**ACT)
     add_checkpoint(**ACT)
     with pytest.raises(ValueError, match="given twice"):
@@ -84,7 +84,7 @@ def test_a_call_may_be_repeated_but_not_contradicted(no_wishes):
     assert [custom.name for custom in read_custom_checkpoints(os.environ)] == ["mlp.act"]
 
 
-def test_a_call_after_the_model_has_loaded(no_wishes, monkeypatch):
+def test_a_call_after_the_model_has_loaded(no_custom_checkpoints, monkeypatch):
     monkeypatch.setattr("tapreport.hooks.common.custom._frozen", True)
     with pytest.raises(RuntimeError, match="too late"):
         add_checkpoint(**ACT)

@@ -104,7 +104,7 @@ def test_light_shows_a_fault_in_the_next_layer_and_says_how_to_see_more(engines,
         assert "VLLM_TAP=deep VLLM_TAP_VECTORS=1-1" in result.findings[0]["next"]
 
 
-def test_sampling_is_no_fault_and_a_wrong_greedy_pick_is(engines, good, tap, report):
+def test_sampling_is_no_fault_and_a_wrong_greedy_token_is(engines, good, tap, report):
     ways = {"hot": {"temperature": 1.5, "seed": 1}, "biased": {"logit_bias": {7: 50.0}}, "victim": {}}
     asked = [Request(name, PROMPTS["short"], {"max_tokens": TOKENS} | params) for name, params in ways.items()]
     serve(engines, tap, level="light", asked=asked, faults=[Fault("runner_up", "victim", step=3)])

@@ -220,6 +220,6 @@ def test_glm5next_s_specialized_decode(record, tap, report):
     assert missed == "L0.attn.out, L0.mlp.out and L1.attn.out: not taken in 1 of 3 steps"
 
 
-def test_gpu_only_seams_fit_the_installed_vllm(record):
+def test_gpu_only_hooks_fit_the_installed_vllm(record):
     check = "from tests.hooks.vllm import gpu_hooks; gpu_hooks.check(llm)"
     assert "the seams fit" in record("kda", [], between={0: check}).log

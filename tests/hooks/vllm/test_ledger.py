@@ -23,10 +23,10 @@ def test_a_small_budget_finds_a_flip_later_and_counts_what_it_left(record, tap, 
     assert result.first("kind", "layer", "pos") == ("kv_changed", 2, 50)
     since, seen = result.findings[0]["evidence"]["steps"]
     assert since <= 3 < seen == 2 + 50 // 4
-    assert f"{70 + 19 - 8 * 4} rows were let go unaudited" in result.unchecked
+    assert f"{70 + 19 - 8 * 4} rows were freed before they were re-checked" in result.unchecked
 
 
-def test_the_last_look_comes_before_a_page_is_reused(record, tap, report):
+def test_the_final_audit_comes_before_a_block_is_reused(record, tap, report):
     """The flip comes after the victim's last step, and the step that ends it gives its blocks to another."""
     requests = [ask("victim", range(40), 3), ask("next", range(100, 200), 2, after=3)]
     engine = IN_ORDER | {"num_gpu_blocks_override": 5, "enable_prefix_caching": False}
@@ -59,12 +59,16 @@ def test_without_a_budget_the_cache_is_not_called_checked(record, tap, report):
     record("mistral", [ask("a", range(9), 4)], env={"VLLM_TAP_AUDIT_MB": "0"})
     result = report(tap)
     assert ("cache" in result.rows, result.rows["slots"]) == (False, 12)
-    assert "12 rows were let go unaudited" in result.unchecked
+    assert "12 rows were freed before they were re-checked" in result.unchecked
 
 
-@pytest.mark.parametrize("broken", ["capture.Capture.begin", "ledger.pages.Pages.write"], ids=["engine", "writer"])
+@pytest.mark.parametrize(
+    "broken",
+    ["capture.step_buffer.StepBuffer.begin", "writer.ledger.kv_blocks.KVBlockLedger.write"],
+    ids=["engine", "writer"],
+)
 def test_lost_steps_raise_no_alarm_and_the_ledger_recovers(record, tap, report, broken):
-    """Pages change hands in the steps that the ledger misses. A flip after them is still found."""
+    """Blocks change owners in the steps that the ledger misses. A flip after them is still found."""
     module, owner, method = broken.rsplit(".", 2)
     setup = f"""
 import itertools

@@ -110,7 +110,7 @@ runner.model.model.embed_tokens.register_forward_hook(poison)
     clean(nonfinite=20, pairs=10, sampler=12)
 
 
-def test_shared_pages_reused_slots_and_an_abort(record, tap, clean):
+def test_shared_blocks_reused_slots_and_an_abort(record, tap, clean):
     shared = [ask(f"reader{i}", [*range(64), i], 3, after=2) for i in range(3)]
     later = [ask(f"later{i}", range(100 + i, 140 + i), 3, after=7 + 3 * i) for i in range(4)]
     aborted = Request("aborted", list(range(9, 40)), {"max_tokens": 50}, abort_after=4)
@@ -124,7 +124,7 @@ def test_shared_pages_reused_slots_and_an_abort(record, tap, clean):
     assert result.rows["cache"] >= len(slots(tap))
 
 
-def test_a_sliding_window_that_overwrites_its_pages(record, tap, clean):
+def test_a_sliding_window_that_overwrites_its_blocks(record, tap, clean):
     engine = {"block_size": 16, "max_model_len": 80, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 10}
     record("gemma", [ask("long", range(66), 14)], engine=engine | {"enable_prefix_caching": False})
     everywhere = slots(tap, 0) + slots(tap, 1)
@@ -159,7 +159,7 @@ def test_rejected_drafts_and_optimistic_counters(record, tap, clean):
     assert [token["token"] for token in result.json["tokens"][0]["tokens"]][:30] == served.tokens["a"]
 
 
-def test_pages_from_a_kv_connector(record, tap, tmp_path, clean):
+def test_blocks_from_a_kv_connector(record, tap, tmp_path, clean):
     extra = {"shared_storage_path": str(tmp_path / "pages")}
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
     engine = {"kv_transfer_config": connector, "enable_prefix_caching": False, "num_gpu_blocks_override": 5}
@@ -169,7 +169,7 @@ def test_pages_from_a_kv_connector(record, tap, tmp_path, clean):
     clean(pairs=8, sampler=9)
 
 
-def test_a_hit_on_pages_from_older_weights_is_a_note(record, clean):
+def test_a_hit_on_blocks_from_older_weights_is_a_note(record, clean):
     update = """
 import torch
 llm.apply_model(lambda model: model.load_weights([("model.layers.0.input_layernorm.weight", torch.rand(128))]))

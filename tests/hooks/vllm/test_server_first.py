@@ -88,10 +88,12 @@ def test_a_deleted_folder(serve, tap, report):
 def test_a_stalled_writer(serve):
     stall = """
 drain()
-ring = recorders[0].capture._numbers
+ring = recorders[0]._buffer.numbers
 ring._ring_room = int(3.5 * ring._used)  # or filling it would take thousands of steps
+ring.host = recorders[0]._sender._receiver._numbers = ring.host[: ring._ring_room]
 go = threading.Event()
-recorders[0].submit_line(lambda: go.wait() and b"")
+writer = recorders[0]._sender._receiver
+writer.handle = lambda message, handle=writer.handle: go.wait() and handle(message)
 """
     result = serve({4: stall, 12: "go.set(); drain()"})
     assert (lost(result, "the ring was full"), result.json["steps"]["count"]) == (5, STEPS - 5)

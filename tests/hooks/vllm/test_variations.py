@@ -94,8 +94,8 @@ def test_inherited_state_in_an_moe_hybrid_with_two_twins_in_turn(record, tap, re
     assert report(tap).findings[0]["req"].startswith("victim")
 
 
-def test_a_page_that_changes_while_it_waits_in_the_prefix_cache(record, tap, report):
-    spoil = """
+def test_a_block_that_changes_while_it_waits_in_the_prefix_cache(record, tap, report):
+    inject = """
 import torch
 layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context
 with torch.inference_mode():
@@ -103,7 +103,7 @@ with torch.inference_mode():
 """
     requests = [Request(name, list(range(40)), {"max_tokens": 2}, 6 * i) for i, name in enumerate(["writer", "reader"])]
     requests.append(Request("between", [1], {"max_tokens": 1}, 3))
-    record("mistral", requests, engine=IN_ORDER, between={6: spoil})
+    record("mistral", requests, engine=IN_ORDER, between={6: inject})
     first = report(tap).findings[0]
     assert (first["kind"], first["layer"], first["pos"], first["req"][:6]) == ("kv_changed", 2, 5, "reader")
     assert first["evidence"]["writer"].startswith("writer")
@@ -129,7 +129,7 @@ def test_twins_a_step_apart_in_a_16_bit_moe_model(record, tap, report):
 
 
 def test_a_state_that_changes_while_it_waits_in_the_prefix_cache(record, tap, report):
-    spoil = """
+    inject = """
 import torch
 from vllm.v1.core.kv_cache_utils import get_group_id
 name, cache = "model.layers.0.mixer", llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
@@ -144,6 +144,6 @@ for block in cache.block_pool.blocks:
         Request("reader", list(range(62)), {"max_tokens": 1}, after=6),
     ]
     engine = IN_ORDER | {"enable_prefix_caching": True, "max_model_len": 256, "block_size": 16}
-    record("mamba", requests, engine=engine, between={6: spoil})
+    record("mamba", requests, engine=engine, between={6: inject})
     assert report(tap).first("kind", "checkpoint") == ("state_changed", "L0.state")
     assert report(tap).findings[0]["req"].startswith("reader")
