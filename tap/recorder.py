@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, ParamSpec
+from typing import ParamSpec
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from .capture.cache_reader import CacheGroup, CacheReader
@@ -47,7 +48,7 @@ __all__ = [
 P = ParamSpec("P")
 
 
-class _OpenStep(NamedTuple):
+class _OpenStep(Struct):
     batch: Batch
     selection: RowSelection
     tensors: StepTensors
@@ -207,7 +208,6 @@ class Recorder:
         num_tokens_after_padding: int,
     ) -> None:
         """The host's view of the step, before the forward pass. The list and the arrays become the recorder's."""
-        self._apply_feedback()
         counts = num_scheduled_tokens, num_logits, is_prefilling, num_computed_tokens, num_tokens_after_padding
         batch = Batch(reqs, self._requests.indices(reqs, self._index_of), *counts)
         selection = self._selector.select(self._step, batch)
@@ -235,11 +235,10 @@ class Recorder:
 
     def record_cache_writes(self, slot_mappings: Mapping[int, Tensor]) -> None:
         """After the forward pass: reads back the rows and states that it wrote. The slots are by cache group."""
-        batch, _, tensors = self._current
-        slots = {}
+        step, slots = self._current, {}
         for group, mapping in slot_mappings.items():
-            tensors.slot_mappings[group], slots[group] = self._buffer.stage_index(mapping)
-        self._caches.after_forward(batch, slots)
+            step.tensors.slot_mappings[group], slots[group] = self._buffer.stage_index(mapping)
+        self._caches.after_forward(step.batch, slots)
 
     def record_attention_plan(self, checkpoint: str, planned: Ints, valid: Tensor) -> None:
         """For the step's first tokens: the entries that a sparse kernel was planned for, and those that exist."""
@@ -262,10 +261,11 @@ class Recorder:
         """Sends the step to the writer. It does nothing if no step is open."""
         if self._open is None or self._sender is None:
             return
-        (batch, selection, tensors), self._open = self._open, None
+        batch, selection, tensors = self._open.batch, self._open.selection, self._open.tensors
+        self._open = None
         self._apply_feedback()
         numbers = self._buffer.numbers.send()
-        vectors = self._buffer.send_vectors() if numbers else (None, {})
+        vectors = self._buffer.send_vectors() if numbers and len(selection.dump_candidates) else (None, {})
         audit = self._caches.close_step(batch, delivered=numbers is not None)
         if numbers is None:
             self.record_error(LOST_STEP, "the ring was full: the writer could not keep up")

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -80,15 +81,17 @@ def imports_of(name, text):
 def violations(sources):
     imports = {name: imports_of(name, text) for name, text in sources.items()}
 
+    @cache
+    def loaded_by(name):
+        """What it imports as it is imported, with each package above that."""
+        targets = [Path(target) for target, early in imports[name] if early]
+        paths = {path.as_posix() for target in targets for path in (target, *target.parents)}
+        return paths | {f"{path}/__init__" for path in paths}
+
     def loads(name, library, seen):
-        for target, early in imports[name]:
-            if early and within(target, library):
-                return True
-            modules = [m for m in imports if m not in seen and within(target, m.removesuffix("/__init__"))]
-            seen.update(modules if early else ())
-            if early and any(loads(module, library, seen) for module in modules):
-                return True
-        return False
+        modules = (loaded_by(name) & imports.keys()) - seen
+        seen |= modules
+        return library in loaded_by(name) or any(loads(module, library, seen) for module in modules)
 
     for name in sources:
         if (folder := next((folder for folder in MAY_IMPORT if within(name, folder)), None)) is None:

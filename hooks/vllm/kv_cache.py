@@ -32,8 +32,6 @@ class KVCaches:
 
     def bind(self) -> None:
         """vLLM gives the layers new views when the cache grows or wakes up."""
-        if self._bound is not None:
-            return
         names = {id(module): name for name, module in self._runner.compilation_config.static_forward_context.items()}
         groups = cache_groups(self._runner)
         caches, self.uncovered, self._slot_layers = {}, [], {}
@@ -53,6 +51,10 @@ class KVCaches:
     def unbind(self, *args: Any, **kwargs: Any) -> None:
         self._recorder.unbind_caches()
         self._bound = None
+
+    @property
+    def is_bound(self) -> bool:
+        return self._bound is not None
 
     def unbind_if_moved(self) -> None:
         if self._bound is not None and not all(map(operator.is_, self._bound, map(_CACHE, self._modules))):

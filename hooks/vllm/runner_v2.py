@@ -73,7 +73,8 @@ class RunnerTap:
             self._unbind_if_moved()
             self._recorder.finish_requests(sorted({*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}))
         if self._in_real_step:
-            self._bind_caches()
+            if not self._caches.is_bound:
+                self._bind_caches()
             self._recorder.begin_step()
 
     def _add_requests(self, _: None, scheduled: Any) -> None:

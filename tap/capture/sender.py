@@ -6,7 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -32,10 +32,7 @@ class Receiver(Protocol):
     def close(self) -> None: ...
 
 
-class _Job(NamedTuple):
-    message: Message
-    copied: Any  # a device event, or None
-    weights: PendingWeights | None
+_Job = tuple[Message, Any, PendingWeights | None]  # the second is a device event, or None
 
 
 class Sender:
@@ -48,7 +45,7 @@ class Sender:
 
     def send(self, message: Message, weights: PendingWeights | None = None) -> None:
         """Call it after the copies to the host are queued. `weights` fills in a `WeightsMessage`'s tensors."""
-        self._jobs.put(_Job(message, record_event(self._device), weights))
+        self._jobs.put((message, record_event(self._device), weights))
 
     def drain(self) -> None:
         self._jobs.put(done := threading.Event())

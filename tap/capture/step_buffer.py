@@ -105,7 +105,6 @@ class StepBuffer:
     def begin_between_steps(self) -> None:
         """Starts a message that belongs to no step."""
         self.numbers.clear()
-        self._step_candidates = 0
 
     def stage_tensor(self, tensor: Tensor | Gather) -> TensorSlot:
         """Copies a small tensor whole, for the writer to read."""
@@ -207,8 +206,7 @@ class StepBuffer:
 
     def send_vectors(self) -> tuple[RingSlice | None, dict[str, TensorSlot]]:
         """The dump candidates' vectors, for as many checkpoints as had room."""
-        if not (count := self._step_candidates):
-            return None, {}
+        count = self._step_candidates
         self.vectors.clear()
         slots = {
             name: slot

@@ -1,7 +1,9 @@
 """What the cache reader tells the ledger."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from .block_tables import BlockTableUpdates, CacheGroupSpec, CacheRows
 from .ring import RingSlice, TensorSlot
@@ -24,8 +26,7 @@ class CacheLayout:
     loads_blocks: bool  # a KV connector may fill blocks where the recorder cannot see it
 
 
-@dataclass
-class AuditInputs:
+class AuditInputs(Struct):
     """Each dict is by cache group. Hashes are int32 [rows, layers]."""
 
     updates: BlockTableUpdates = field(default_factory=BlockTableUpdates)

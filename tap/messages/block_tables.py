@@ -1,10 +1,11 @@
 """Which blocks each live request holds, as the scheduler has said. No number here comes from the device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from tapreport.tap.format.types import Flags, Ints
 
@@ -36,8 +37,7 @@ class RequestBlocks(NamedTuple):
     blocks: Blocks
 
 
-@dataclass
-class BlockTableUpdates:
+class BlockTableUpdates(Struct):
     """What the scheduler did since the last step, in the order in which it applies."""
 
     released: list[int] = field(default_factory=list)  # request indices

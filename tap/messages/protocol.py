@@ -1,7 +1,8 @@
 """The messages that the writer takes, and its answer to each."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from tapreport.tap.format.records import ErrorRecord
 from tapreport.tap.format.weights import WeightsRecord
@@ -18,8 +19,7 @@ class WeightsMessage(NamedTuple):
 Message = StepMessage | AuditMessage | WeightsMessage | ErrorRecord
 
 
-@dataclass
-class Feedback:
+class Feedback(Struct):
     numbers_read: int = 0  # the ring offset up to which the writer has read
     vectors_read: int = 0
     no_longer_twins: list[str] = field(default_factory=list)  # requests whose vectors are no longer needed

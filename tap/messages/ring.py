@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
 
-class RingSlice(NamedTuple):
+class RingSlice(Struct, frozen=True):
     """One message's bytes. They stay valid until the writer's `Feedback` says that it has read them."""
 
     offset: int  # it only grows: the bytes are at this offset modulo the ring's size

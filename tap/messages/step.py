@@ -1,7 +1,8 @@
 """The message for one step."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from tapreport.tap.format.records import NewRequest
 from tapreport.tap.format.types import Flags, Ints
@@ -19,7 +20,7 @@ class NewRequestInputs:
     whole_prompt: bool = False  # whether every row may depend on all of the prompt
 
 
-class Batch(NamedTuple):
+class Batch(Struct, frozen=True):
     """The host's view of a step. Each array has one entry for each request."""
 
     reqs: list[str]
@@ -39,8 +40,7 @@ class RowSelection:
     row_map: Ints  # all of this as the kernels read it
 
 
-@dataclass
-class StepTensors:
+class StepTensors(Struct):
     """What the device had. All but the fingerprints may be padded beyond the batch."""
 
     fingerprints: TensorSlot
@@ -54,7 +54,7 @@ class StepTensors:
     sampled: tuple[TensorSlot, TensorSlot] | None = None  # the token ids, and how many each request has
 
 
-class StepMessage(NamedTuple):
+class StepMessage(Struct, frozen=True):
     step: int
     time: float
     weight_version: int
