@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tapreport.analyze import checks, glm53
+from tapreport.analyze import glm53
 from tapreport.analyze.glm53.record import is_replicated
-from tapreport.analyze.reader import seek as seeking
+from tapreport.analyze.reader import seek
 from tapreport.analyze.reader.lines import parse_line
 from tapreport.analyze.reader.runs import open_tap
 from tapreport.analyze.reader.stream import RankStream
@@ -138,8 +138,8 @@ def test_a_messy_copy_gives_the_same_findings_and_counts_its_log_lines(sample, t
 
 
 def test_skimming_gives_what_parsing_gives(tap):
-    pieces = open_tap(record(tap, TWINS, scale(np.nan, 6, "other", "L2.kv"), vectors="off")).choose(None).pieces[0]
-    parsed, skimmed = (list(RankStream(pieces, StepRange(), checks.decode, print, skim=s)) for s in (False, True))
+    segments = open_tap(record(tap, TWINS, scale(np.nan, 6, "other", "L2.kv"), vectors="off")).choose(None).segments[0]
+    parsed, skimmed = (list(RankStream(segments, StepRange(), print, skim=s)) for s in (False, True))
     assert [isinstance(step.fingerprints.packed_sketches, str) for step, _ in skimmed].count(False) == 7
     for (a, place), (b, same_place) in zip(parsed, skimmed, strict=True):
         assert (a.encode(), place) == (b.encode(), same_place)
@@ -147,6 +147,7 @@ def test_skimming_gives_what_parsing_gives(tap):
             assert np.array_equal(b.fingerprints.norms(row), a.fingerprints.sketches["norm"][row])
 
 
+GLM53 = glm53.Glm53Format()
 NAMES = st.sampled_from(["L0.mlp.in0", "L0.kda.out", "L1.mla.kvc", "L1.mla.q", "é"]) | st.text('ab"\\}{,', max_size=3)
 
 
@@ -154,7 +155,7 @@ NAMES = st.sampled_from(["L0.mlp.in0", "L0.kda.out", "L1.mla.kvc", "L1.mla.q", "
 @given(st.dictionaries(NAMES, st.lists(st.integers(-(2**63), 2**63 - 1), max_size=2) | st.none() | NAMES, max_size=5))
 def test_skimming_glm53_keeps_every_name_and_every_replicated_hash(table):
     line = {"step": 1, "err": ['"cps": {'], "cps": table, "ints": {"a": [1]}}
-    skimmed = glm53.skim_line(json.dumps(line).encode())
+    skimmed = GLM53.skim(json.dumps(line).encode())
     assert (list(skimmed["cps"]), skimmed | {"cps": table}) == (list(table), line)
     assert all(skimmed["cps"][name] == table[name] for name in filter(is_replicated, table))
 
@@ -162,17 +163,17 @@ def test_skimming_glm53_keeps_every_name_and_every_replicated_hash(table):
 @settings(seeded, max_examples=EXAMPLES // 2)
 @given(st.lists(st.tuples(st.integers(1, 400), st.sampled_from([0, 300, 1000])), min_size=1, max_size=4), st.randoms())
 def test_jumps_find_every_restart_and_seeking_finds_every_step(tmp_path, monkeypatch, runs, random):
-    monkeypatch.setattr(seeking, "_SHORTEST_JUMP", 256)
+    monkeypatch.setattr(seek, "_SHORTEST_JUMP", 256)
     path = tmp_path / "tap-rank0.jsonl"
     with path.open("w") as file:
         for number, (steps, size) in enumerate(runs):
             print(json.dumps({"header": True, "pid": number}), file=file)
             for step in range(1, steps + 1):
                 print(json.dumps({"step": step, "t": number, "rows": [], "pad": "x" * (200 + size)}), file=file)
-    found = open_tap(path).runs
-    assert found == open_tap(path, thorough=True).runs
+    found = open_tap(path, [GLM53]).runs
+    assert found == open_tap(path, [GLM53], thorough=True).runs
     assert len(found) == len(runs)
     for number, (run, (steps, _)) in enumerate(zip(found, runs, strict=True)):
         first = random.randint(1, steps)
-        read = RankStream(run.pieces[0], StepRange(first, first + 5), glm53.decode, print)
+        read = RankStream(run.segments[0], StepRange(first, first + 5), print)
         assert [(s.step, s.time) for s, _ in read] == [(n, number) for n in range(first, min(first + 5, steps) + 1)]

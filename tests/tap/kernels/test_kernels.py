@@ -128,7 +128,7 @@ import torch, triton
 from triton.backends.compiler import GPUTarget
 from tapreport.tap.kernels import gpu
 every = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int32]
-for kernel, dtypes in ((gpu.print_one, every), (gpu.print_many, every[:1]), (gpu.hash_many, every[:1])):
+for kernel, dtypes in ((gpu.fingerprint_one, every), (gpu.fingerprint_many, every[:1]), (gpu.hash_many, every[:1])):
     for dtype in dtypes:
         constants = {name: value for name, value in gpu.constants(dtype).items() if name in kernel.arg_names}
         signature = {p.name: "constexpr" if p.is_constexpr else p.annotation for p in kernel.params}
