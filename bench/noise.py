@@ -2,7 +2,7 @@
 
 Ten answers are decoded in one batch, then replayed as prefills: in chunks, through vLLM's native model code
 (which rounds differently in every layer, as another GPU kernel would), on three ranks, and in float32.
-`tap/noise.py` and `analyze/diff/` take their bounds from this.
+`tap/noise/` takes its bounds from this.
 """
 
 import sys

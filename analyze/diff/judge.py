@@ -39,11 +39,11 @@ class Diff:
         result = cls(comparison, [], checks, differing_settings(good.header, bad.header), decode).with_findings(
             findings
         )
-        kinds = [quantization(side.header) or "no quantisation" for side in (bad, good)]
+        kinds = [quantization(side.header) or "no quantization" for side in (bad, good)]
         if kinds[0] == kinds[1]:
             return result
-        why = f"Quantising looks like a fault, and {bad.label} has {kinds[0]} where {good.label} has {kinds[1]}."
-        note = Finding("quantised", "note", "the two are not quantised alike", why, missing_evidence=True)
+        why = f"Quantizing looks like a fault, and {bad.label} has {kinds[0]} where {good.label} has {kinds[1]}."
+        note = Finding("quantised", "note", "the two are not quantized alike", why, missing_evidence=True)
         return result.with_findings([note, *(doubted(finding, why) for finding in result.findings)])
 
     def with_findings(self, findings: list[Finding]) -> Self:

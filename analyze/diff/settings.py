@@ -25,7 +25,7 @@ def quantization(header: Header) -> str | None:
         return None
     weights, cache = header.engine.get("quantization"), header.engine.get("cache_dtype")
     plain = cache in (None, "auto", "float32", "float16", "bfloat16")
-    return " with ".join([f"{weights} weights"] * bool(weights) + [f"a {cache} cache"] * (not plain)) or "quantised"
+    return " with ".join([f"{weights} weights"] * bool(weights) + [f"a {cache} cache"] * (not plain)) or "quantized"
 
 
 def _settings(header: Header) -> dict[str, Any]:

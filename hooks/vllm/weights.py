@@ -109,7 +109,7 @@ def _is_replicated(module: nn.Module, name: str, parameter: Tensor, widths: set[
 
 
 def _plain_tensors(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
-    """Some quantised weights keep their bytes in inner tensors."""
+    """Some quantized weights keep their bytes in inner tensors."""
     if isinstance(partitions := getattr(tensor, "partitions", None), dict):
         inner = partitions
     elif is_traceable_wrapper_subclass(tensor):

@@ -53,7 +53,7 @@ class Noise:
             # Rounding and the flip that it causes can both lie between two checkpoints.
             noise = replace(noise, tight=max(noise.tight, _FLIPPED_ROUTE))
         if header.quantized:
-            return cls(max(noise.tight, _FP8_EPSILON), math.inf, math.inf, "the model or its cache is quantised")
+            return cls(max(noise.tight, _FP8_EPSILON), math.inf, math.inf, "the model or its cache is quantized")
         if header.moe:
             return cls(noise.tight, math.inf, math.inf, "rounding can flip an MoE route")
         if weight_updates:

@@ -22,7 +22,7 @@ _MLP = re.compile(r"(?P<mlp>mlp(\.shared_experts|\.experts\.\d+)?)\.linear_fc(?P
 _FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.gate_up_proj")
 
 
-def recognise(side: WeightsSide) -> None:
+def recognize(side: WeightsSide) -> None:
     """Gives each of Megatron's layers and experts a tensor of its own, whichever way they were saved."""
     match = next(filter(None, map(SIGNATURE.match, side.tensors)), None)
     if match is None:

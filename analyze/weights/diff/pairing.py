@@ -8,7 +8,7 @@ from tapreport.analyze.weights.findings import fault, note
 from tapreport.analyze.weights.inventory import LOST, Weights
 from tapreport.analyze.weights.tensor import Tensor
 
-from .megatron import Translation, recognise
+from .megatron import Translation, recognize
 from .renames import Renames
 from .sides import WeightsSide, text_model_name, unwrap, unwrap_hugging_face
 from .views import narrowed
@@ -73,8 +73,8 @@ class Pairing:
 
 def pair_up(weights_a: Weights, weights_b: Weights, renames: Renames) -> Pairing:
     a, b = WeightsSide.of("A", weights_a), WeightsSide.of("B", weights_b)
-    recognise(a)
-    recognise(b)
+    recognize(a)
+    recognize(b)
     if converted := a.is_megatron != b.is_megatron:
         megatron, other = (a, b) if a.is_megatron else (b, a)
         unwrap_hugging_face(other)

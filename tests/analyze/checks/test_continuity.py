@@ -1,4 +1,4 @@
-"""Positions, fed tokens and frozen checkpoints. tests/hooks/test_gallery.py plants the same faults in vLLM."""
+"""Positions, fed tokens and frozen checkpoints. tests/hooks/vllm/test_gallery.py plants the same faults in vLLM."""
 
 import json
 from dataclasses import replace
