@@ -18,7 +18,6 @@ from tapreport.tap.format.step_range import StepRange
 from .query import Query
 
 _LIMIT = "errors that are identical on every rank and request"
-_HEADER_KEYS = ("level", "model", "dtype", "device", "sizes", "versions", "engine", "settings")
 
 
 @dataclass
@@ -93,10 +92,10 @@ def _pair_line(pair: PairStep) -> str:
 
 
 def _describe(run: Run) -> dict[str, Any]:
-    facts = {"id": run.id, "started": run.started or None, "ranks": sorted(run.segments)}
+    facts = run.describe() | {"started": run.started or None}
     if run.foreign:
         return facts | {"format": run.foreign.name, "headers": list(run.foreign_headers.values())}
-    return facts | {"format": "tapreport"} | {name: getattr(run.header, name) for name in _HEADER_KEYS}
+    return facts | {"format": "tapreport", "settings": run.header and run.header.settings}
 
 
 def _tokens(timeline: Timeline, decode: Decode | None) -> dict[str, Any]:

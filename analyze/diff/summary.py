@@ -1,7 +1,5 @@
 """A diff as a `Result`."""
 
-from typing import Any
-
 from tapreport.analyze.result.charts import HeatMap
 from tapreport.analyze.result.phrases import count
 from tapreport.analyze.result.result import Result, Table
@@ -13,7 +11,6 @@ from .judge import Diff
 from .recording import Recording
 
 _RUN = 8  # the heat map's bound is the one for this many neighbouring rows
-_HEADER_KEYS = ("level", "model", "dtype", "device", "sizes", "versions", "engine")
 
 
 def diff_result(diff: Diff, with_heat: bool = False) -> Result:
@@ -32,7 +29,7 @@ def diff_result(diff: Diff, with_heat: bool = False) -> Result:
         timelines=Timelines(bad.store, bad.source.req, diff.decode),
         heat=_heat(diff) if with_heat else None,
         strip=bad.strip,
-        fields={"settings": diff.settings, "good": _describe(good), "bad": _describe(bad)},
+        fields={"settings": diff.settings, "good": good.run.describe(), "bad": bad.run.describe()},
     )
 
 
@@ -40,11 +37,6 @@ def _summary(recording: Recording) -> str:
     """The run id of a reference means nothing to the user."""
     run = recording.run
     return run.summary if recording.header.engine_name == "transformers" else f"{run.id} · {run.summary}"
-
-
-def _describe(recording: Recording) -> dict[str, Any]:
-    facts = {"id": recording.run.id, "ranks": sorted(recording.run.segments)}
-    return facts | {name: getattr(recording.header, name) for name in _HEADER_KEYS}
 
 
 def _heat(diff: Diff) -> HeatMap:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.phrases import listed, ranks_named
@@ -16,6 +17,7 @@ from .segments import Segment, find_segments
 
 # Ranks finish warm-up together, but hosts' clocks differ.
 _SAME_LAUNCH_SECONDS = 120
+_HEADER_KEYS = ("level", "model", "dtype", "device", "sizes", "versions", "engine")
 _ENGINE_TITLES = {"vllm": "vLLM"}
 
 
@@ -43,6 +45,11 @@ class Run:
     @property
     def foreign_headers(self) -> dict[int, Fields]:
         return {rank: own[0].foreign_header for rank, own in sorted(self.segments.items()) if own[0].foreign}
+
+    def describe(self) -> dict[str, Any]:
+        """What every command's JSON says of a run."""
+        facts = {name: getattr(header, name) for name in _HEADER_KEYS} if (header := self.header) else {}
+        return {"id": self.id, "ranks": sorted(self.segments), **facts}
 
     @property
     def summary(self) -> str:

@@ -59,7 +59,7 @@ class Session:
     def __init__(
         self, model: nn.Module, folder: Path, level: Level, max_rows: int, undo: ExitStack, dumps: bool = False
     ) -> None:
-        self._anatomy, self._max_rows, self._undo, self._dumps = Anatomy.of(model), max_rows, undo, dumps
+        self._anatomy, self._max_rows, self._dumps = Anatomy.of(model), max_rows, dumps
         self._settings = Settings(level, prepare_folder(folder), rows=None, vectors="off")
         self._device = next(self._anatomy.stack.parameters()).device
         self._points = ModelHooks(self._anatomy, level, self._take, undo)

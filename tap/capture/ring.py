@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapreport.tap.kernels.descs import copies_asynchronously
 from tapreport.tap.messages.ring import Bytes, RingSlice, TensorSlot
 
 ALIGN = 16
@@ -19,7 +20,7 @@ def aligned(size: int, multiple: int = ALIGN) -> int:
 
 def record_event(device: torch.device) -> Any:
     """An event after the work queued so far. None where copies to the host are done when they return."""
-    if device.type not in ("cuda", "xpu"):
+    if not copies_asynchronously(device):
         return None
     event = torch.Event(device)
     event.record()
@@ -37,7 +38,7 @@ class D2HRing:
     def __init__(self, device: torch.device, step_bytes: int, ring_bytes: int) -> None:
         self.buffer = torch.empty(aligned(step_bytes), dtype=torch.uint8, device=device)
         self._typed = {dtype: self.buffer.view(dtype) for dtype in (torch.int32, torch.int64, torch.float32)}
-        self._is_async = device.type in ("cuda", "xpu")
+        self._is_async = copies_asynchronously(device)
         ring = torch.empty(ring_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._is_async)
         self.host: Bytes = ring.numpy()  # what the writer reads
         self._room, self._ring_room = aligned(step_bytes), ring_bytes

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tapreport.tap.format.fingerprints import RAW
 from tapreport.tap.format.weights import Weight
+from tapreport.tap.kernels.descs import copies_asynchronously
 from tapreport.tap.kernels.whole_tensor import fingerprint
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -37,7 +38,7 @@ class PendingWeights:
         for item, total in zip(readable, totals, strict=True):
             # Masks, and attention sinks that are padded, hold -inf on purpose.
             _add_up(item.tensor.detach(), total, masked=item.buffer or item.tensor.dim() < 2)
-        is_async = device.type in ("cuda", "xpu")
+        is_async = copies_asynchronously(device)
         self._totals = torch.empty(totals.shape, dtype=torch.int64, device="cpu", pin_memory=is_async)
         self._totals.copy_(totals, non_blocking=is_async)
 

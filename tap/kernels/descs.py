@@ -93,13 +93,18 @@ def as_floats(tensor: Tensor) -> Tensor:
         return tensor.view(WORDS[tensor.element_size()]).float()
 
 
+def copies_asynchronously(device: torch.device) -> bool:
+    """Whether a copy between the device and pinned memory returns before it is done."""
+    return device.type in ("cuda", "xpu")
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return staged(tensor, device).to(device, non_blocking=True)
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:
     """In pinned memory, because a copy from pageable memory waits for the device."""
-    return tensor.pin_memory() if device.type in ("cuda", "xpu") else tensor
+    return tensor.pin_memory() if copies_asynchronously(device) else tensor
 
 
 class DescTable:
