@@ -18,8 +18,9 @@ from torch import Tensor
 from .capture.cache_reader import CacheGroup, CacheReader
 from .capture.requests import RequestTable
 from .capture.row_selector import RowSelector
+from .capture.score_plan import ScorePlanner
 from .capture.sender import Sender
-from .capture.step_buffer import Gather, Limits, StepBuffer
+from .capture.step_buffer import RAW_TOP_LOGITS, TOP_LOGITS, Gather, Limits, StepBuffer
 from .capture.weights import NamedTensor, PendingWeights
 from .format.records import LOST_AUDIT, LOST_STEP, Header, NewRequest
 from .format.types import Flags, Ints
@@ -28,7 +29,8 @@ from .kernels import NoKernelsError, kernels_for
 from .messages.audit import AuditMessage
 from .messages.block_tables import Blocks, RequestBlocks
 from .messages.errors import ErrorQueue
-from .messages.protocol import WeightsMessage
+from .messages.protocol import AdapterMessage, WeightsMessage
+from .messages.ring import Bytes
 from .messages.step import Batch, NewRequestInputs, RowSelection, StepMessage, StepTensors
 from .settings import Settings
 from .writer.segments import prepare_folder, write_refusal
@@ -52,6 +54,11 @@ class _OpenStep(Struct):
     batch: Batch
     selection: RowSelection
     tensors: StepTensors
+    logits: Tensor | None = None  # until their tokens are scored
+
+
+def _bytes_of(tensor: Tensor) -> Bytes:
+    return tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
 
 
 class Recorder:
@@ -72,6 +79,7 @@ class Recorder:
         self._requests = RequestTable(limits.max_num_reqs)
         self._selector = RowSelector(settings, limits.max_num_reqs, limits.decode_query_len)
         self._caches = CacheReader(self._buffer, limits, settings.audit_bytes(device.type))
+        self._scores = ScorePlanner(self._buffer, limits.max_num_reqs)
         self._errors = ErrorQueue(log)
         self._sender: Sender | None = None
         self._open: _OpenStep | None = None
@@ -144,8 +152,10 @@ class Recorder:
 
     def add_request(self, request: NewRequest, prompt_embeds: Tensor | None = None, whole_prompt: bool = False) -> None:
         """Again after a preemption. `whole_prompt` says that a row may depend on later tokens of the prompt."""
-        self._selector.add_request(self._index_of(request.req), request.req, request.tokens[: request.prompt_len])
-        embeds = None if prompt_embeds is None else prompt_embeds.detach().cpu().contiguous().view(torch.uint8).numpy()
+        req_index = self._index_of(request.req)
+        self._selector.add_request(req_index, request.req, request.tokens[: request.prompt_len])
+        self._scores.add_request(req_index, request)
+        embeds = None if prompt_embeds is None else _bytes_of(prompt_embeds)
         self._requests.announce(NewRequestInputs(request, embeds, whole_prompt))
 
     def finish_requests(self, reqs: Sequence[str]) -> None:
@@ -176,9 +186,11 @@ class Recorder:
         """The engine copies each pair's first block to its second, before this step's forward pass."""
         self._caches.copy_blocks(pairs)
 
-    def bind_caches(self, groups: dict[int, CacheGroup], *, loads_blocks: bool = False) -> None:
-        """Again whenever the caches move. `loads_blocks` says that a KV connector may fill blocks."""
-        self._caches.bind(groups, loads_blocks)
+    def bind_caches(
+        self, groups: dict[int, CacheGroup], *, loads_blocks: bool = False, shared_pool: bool = False
+    ) -> None:
+        """Again whenever the caches move. The last two arguments are those of `CacheLayout`."""
+        self._caches.bind(groups, loads_blocks, shared_pool)
 
     def unbind_caches(self) -> None:
         """Their memory may be unmapped or freed from now on."""
@@ -245,13 +257,35 @@ class Recorder:
         stage = self._buffer.stage_tensor
         self._current.tensors.attention_plans[checkpoint] = stage(self._buffer.upload(planned)), stage(valid)
 
+    def record_adapter_slots(self, token_slots: Tensor, adapter_ids: Sequence[int | None]) -> None:
+        """The LoRA slot that the device has for each token, or -1, and the adapter in each slot."""
+        self._current.tensors.adapter_slots = self._buffer.stage_tensor(token_slots), list(adapter_ids)
+
     def record_logits(self, name: str, logits: Tensor) -> None:
         """[rows with logits, vocabulary], before masks and penalties."""
+        step = self._current
         self._buffer.fingerprint_logits(name, logits)
+        step.tensors.raw_top_logits = self._buffer.stage_top_logits(logits, RAW_TOP_LOGITS)
+        step.tensors.vocab_size, step.logits = logits.shape[1], logits
 
     def record_processed_logits(self, logits: Tensor) -> None:
         """The same after masks and penalties, in one call or in consecutive chunks of rows."""
-        self._current.tensors.top_logits.append(self._buffer.stage_top_logits(logits))
+        self._current.tensors.top_logits.append(self._buffer.stage_top_logits(logits, TOP_LOGITS))
+
+    def record_logprobs(self, token_ids: Tensor, returned: Tensor | None = None) -> None:
+        """Scores the sampled tokens, [requests, most tokens], by the tensor that `record_logits` was given.
+
+        `returned` has, for each of its rows, the logprob that the engine returns for the sampled token.
+        """
+        step = self._current
+        logits, step.logits = step.logits, None
+        if logits is None or not len(logits):
+            return
+        plan = self._scores.plan(step.batch, token_ids.shape[1])
+        if (len(plan), len(step.batch.reqs)) != (len(logits), len(token_ids)):
+            raise ValueError("the logits or the sampled tokens do not match the batch")
+        step.tensors.scores = self._buffer.score_tokens(logits, token_ids, plan)
+        step.tensors.returned_logprobs = None if returned is None else self._buffer.stage_tensor(returned)
 
     def record_sampled(self, token_ids: Tensor, num_sampled: Tensor) -> None:
         """[requests, most tokens], and how many of them each request got."""
@@ -280,6 +314,12 @@ class Recorder:
     def count_weight_update(self) -> None:
         """Rows from before and after an update are not twins."""
         self._weight_version += self._sender is not None
+
+    def load_adapter(self, adapter_id: int, adapter: str, weights: Mapping[str, Tensor]) -> None:
+        """Before the end of the first step that uses it. `weights` are on the host, and must not change."""
+        if self._sender:
+            arrays = {name: _bytes_of(tensor) for name, tensor in weights.items()}
+            self._sender.send(AdapterMessage(self._step, adapter_id, adapter, arrays))
 
     def record_weights(
         self, tensors: Sequence[NamedTensor], causes: list[str], version: int, received: int | None = None

@@ -14,13 +14,14 @@ import orjson
 from tapreport.analyze.result.errors import WRONG_SHAPE, InputError, VanishedError, refuse_newer_format
 from tapreport.tap.format.codec import decode
 from tapreport.tap.format.records import FORMAT, Header
+from tapreport.tap.format.types import Int
 
 from .foreign import Fields, ForeignFormat
 from .lines import NestingError, locate, open_file, parse_line, refuse_deep
 from .seek import find_headers
 
 MOST_RANKS = 1 << 16
-_SEGMENT = re.compile(rb',"segment":(\d{1,18}),"first_step":(\d{1,18}),"live":\[')
+_SEGMENT = re.compile(rb',"segment":(\d{1,18}),"first_step":(\d{1,18}),(?:"removed":([][\d,]{2,400}),)?"live":\[')
 _EDGE = 4096  # a header is looked for only this near the ends of a line
 
 
@@ -105,7 +106,11 @@ def _recorders_header(line: bytes) -> Header | None:
     at = line.rfind(b',"segment":') if line.startswith(b'{"header":true,') and line.endswith(b"]}\n") else -1
     if at < 0 or not (numbers := _SEGMENT.match(line, at)) or not (common := _common_header(line[:at])):
         return None
-    return replace(common, segment=int(numbers[1]), first_step=int(numbers[2]))
+    try:
+        removed = decode(list[tuple[Int, Int]], orjson.loads(numbers[3] or b"[]"))
+    except ValueError:
+        return None
+    return replace(common, segment=int(numbers[1]), first_step=int(numbers[2]), removed=removed)
 
 
 @lru_cache(16)

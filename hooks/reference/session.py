@@ -38,18 +38,22 @@ def record(
     level: Level = "deep",
     dumps: bool = False,
     max_rows: int = 8192,
+    temperature: float | None = None,
 ) -> Iterator[None]:
     """Records every forward pass of a transformers decoder into the tap `folder`, for `tapreport diff`.
 
     Outputs and gradients are unchanged. `dumps` also keeps the full vectors. A pass with more than
-    `max_rows` tokens is recorded up to there. Raises ValueError for a bad argument, and nothing later.
+    `max_rows` tokens is recorded up to there. `temperature` is what the caller divides the logits by before it takes
+    logprobs. Raises ValueError for a bad argument, and nothing later.
     """
     if level not in get_args(Level):
         raise ValueError(f"level={level!r} is not valid: use 'light', 'ops' or 'deep'")
     if max_rows < 1:
         raise ValueError(f"max_rows={max_rows} is not valid: use a number above 0")
+    if temperature is not None and not temperature > 0:
+        raise ValueError(f"temperature={temperature} is not valid: use a number above 0")
     with ExitStack() as undo:
-        Session(model, Path(folder), level, max_rows, undo, dumps)
+        Session(model, Path(folder), level, max_rows, undo, dumps).temperature = temperature and float(temperature)
         yield
 
 
@@ -72,6 +76,7 @@ class Session:
         self._live: list[str] = []  # the last pass's requests, whether or not it was recorded to its end
         self._cached: WeakKeyDictionary[Any, Ints] = WeakKeyDictionary()  # the tokens in each cache
         self.choice: Choice | None = None  # None: every row
+        self.temperature: float | None = None
         undo.callback(wrap(self._anatomy.stack, "forward", self._stack))
         for entry in self._anatomy.entries:  # PEFT calls `forward` itself, past any hook
             undo.callback(wrap(entry, "forward", self._forward))
@@ -125,7 +130,7 @@ class Session:
         spans = [replace(span, dumped=self._dumps) for span in call.spans()]
         spans = self.choice.spans(spans[0]) if self.choice else self._within_limit(spans)
         self._points.begin(call.shape[1], cache)
-        self._pass = Pass(recorder, self._passes, call, spans, self._device, self._rotary, self._live)
+        self._pass = Pass(recorder, self._passes, call, spans, self._device, self._rotary, self._live, self.temperature)
 
     def _within_limit(self, spans: list[TokenSpan]) -> list[TokenSpan]:
         kept, room = [], self._max_rows

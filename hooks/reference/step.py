@@ -24,6 +24,7 @@ class Pass:
         device: torch.device,
         rotary: set[str],
         live: list[str],
+        temperature: float | None,
     ) -> None:
         """`rotary` names the checkpoints that depend on the absolute position. Its requests are added to `live`."""
         self._recorder, self._device = recorder, device
@@ -41,7 +42,7 @@ class Pass:
 
         live += self._reqs
         for req, span in zip(self._reqs, spans, strict=True):
-            sampling = {"teacher_forced": True}
+            sampling = {"teacher_forced": True, "temperature": temperature}
             recorder.add_request(NewRequest(req, span.tokens, len(span.tokens), span.start, sampling=sampling))
         recorder.record_batch(
             self._reqs,
@@ -78,6 +79,7 @@ class Pass:
             given = self._upload(self._following)
             sampled = torch.split(given.where(given >= 0, logits.argmax(1)), self._num_logits.tolist())
             padded = torch.nn.utils.rnn.pad_sequence(list(sampled), batch_first=True)
+            recorder.record_logprobs(padded)
             recorder.record_sampled(padded, self._upload(self._num_logits))
         recorder.end_step()
 

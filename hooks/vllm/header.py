@@ -73,6 +73,8 @@ def engine_facts(runner: Any) -> dict[str, Any]:
             "compile_mode": getattr(compilation.mode, "name", str(compilation.mode)),
             "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
             "attention_backend": ",".join(sorted({g.backend.get_name() for gs in runner.attn_groups for g in gs})),
+            "logprobs_mode": model.logprobs_mode,
+            "kv_connector": getattr(config.kv_transfer_config, "kv_connector", None),
             "hf_overrides": _if_plain(model.hf_overrides),
             "graph_mode": compilation.cudagraph_mode.name,
         },

@@ -45,7 +45,8 @@ class KVCaches:
                 self.uncovered += [Uncovered(f"the ledger of {name}", group.why_not) for name in views]
         self.has_recurrent_states = any(cache.spec and cache.spec.recurrent for cache in caches.values())
         loads_blocks = self._runner.vllm_config.kv_transfer_config is not None
-        self._recorder.bind_caches(caches | self._indexer_groups(groups, names), loads_blocks=loads_blocks)
+        caches |= self._indexer_groups(groups, names)
+        self._recorder.bind_caches(caches, loads_blocks=loads_blocks, shared_pool=True)
         self._bound = list(map(_CACHE, self._modules))
 
     def unbind(self, *args: Any, **kwargs: Any) -> None:

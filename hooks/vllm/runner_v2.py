@@ -13,6 +13,7 @@ from tapreport.tap.recorder import Gather, Recorder
 
 from . import compat
 from .kv_cache import KVCaches
+from .lora import LoraTap
 from .requests import RequestReader
 
 FINAL = Checkpoint("final")
@@ -46,6 +47,8 @@ class RunnerTap:
         self._bind_caches = guarded(LOST_AUDIT, caches.bind, in_step=False)
         self._record_cache_writes = guarded("the cache rows", caches.record_writes)
         self._record_final = guarded("the final hidden state", recorder.record_checkpoint)
+        self._lora = LoraTap(runner, recorder) if runner.lora_config else None
+        self._record_lora_slots = self._lora and guarded("the LoRA slots", self._lora.record_slots)
         self._after_forward_hooks = [guarded("a layer's checkpoints", hook) for hook in points.after_forward]
         watch(
             runner,
@@ -61,6 +64,7 @@ class RunnerTap:
         watch(runner, "postprocess_sampled", before=guarded(LOST_STEP, self._sampled))
         if _sees_all_logits(runner):
             compat.watch_logits(runner, guarded("the logits", self._logits))
+            watch(runner, "sample", after=guarded("the logprobs", self._logprobs))
             if hasattr(runner.sampler, "apply_sampling_params"):
                 watch(runner.sampler, "apply_sampling_params", after=guarded("the best logits", self._processed))
 
@@ -75,6 +79,8 @@ class RunnerTap:
         if self._in_real_step:
             if not self._caches.is_bound:
                 self._bind_caches()
+            if self._lora:
+                self._lora.before_step()
             self._recorder.begin_step()
 
     def _add_requests(self, _: None, scheduled: Any) -> None:
@@ -124,6 +130,8 @@ class RunnerTap:
             num_computed_tokens=Gather(runner.req_states.num_computed_tokens.gpu, batch.idx_mapping),
         )
         self._record_cache_writes(state.slot_mappings_by_layer, state.attn_metadata)
+        if self._record_lora_slots:
+            self._record_lora_slots()
         for hook in self._after_forward_hooks:
             hook(recorder, state.attn_metadata)
         if runner.is_last_pp_rank:
@@ -140,6 +148,11 @@ class RunnerTap:
 
     def _processed(self, logits: Tensor, *args: Any, **kwargs: Any) -> None:
         self._recorder.record_processed_logits(logits)
+
+    def _logprobs(self, result: Any, *args: Any, **kwargs: Any) -> None:
+        """The first column of the returned logprobs is the sampled token's."""
+        returned = result[0].logprobs_tensors
+        self._recorder.record_logprobs(result[0].sampled_token_ids, returned and returned.logprobs[:, 0])
 
     def _sampled(self, idx_mapping: Tensor, sampled_tokens: Tensor, num_sampled: Tensor, *args: Any, **_: Any) -> None:
         """These are the tokens that go to the client and into the next step."""

@@ -14,11 +14,11 @@ from vllm.model_executor.layers.linear import ReplicatedLinear, RowParallelLinea
 
 from tapreport.hooks.common.patch import Watcher, watch
 from tapreport.tap.format.records import LOST_WEIGHTS
-from tapreport.tap.format.weights import DISCARD, LOAD, UPDATE, WAKE
+from tapreport.tap.format.weights import DISCARD, LOAD, RELOAD, UPDATE, WAKE
 from tapreport.tap.recorder import NamedTensor, Recorder
 
 _CAUSES = {"reload_weights": UPDATE, "update_weights": UPDATE, "reset_weights": DISCARD, "wake_up": WAKE}
-_UPDATES = ("reload_weights", "update_weights", "reset_weights", "add_lora")
+_UPDATES = ("reload_weights", "update_weights", "reset_weights")
 _UNSHARDED_WIDTHS = ("hidden_size", "head_dim", "q_lora_rank", "kv_lora_rank")
 
 
@@ -37,7 +37,11 @@ def watch_weights(worker: Any, recorder: Recorder) -> None:
         (worker, method, partial(tap.note, cause)) for method, cause in _CAUSES.items()
     ]
     # Trainers often call the model's own loader, from a worker extension.
-    watchers += [(worker, "sleep", tap.slept), (runner.model, "load_weights", tap.loaded)]
+    watchers += [
+        (worker, "sleep", tap.slept),
+        (worker, "reload_weights", tap.reloaded),
+        (runner.model, "load_weights", tap.loaded),
+    ]
     for target, method, after in watchers:
         if hasattr(type(target), method):
             watch(target, method, after=guarded(after))
@@ -66,6 +70,10 @@ class _WeightTap:
     def slept(self, _: None, level: int = 1, *args: Any, **kwargs: Any) -> None:
         if level == 2:
             self.note(DISCARD)
+
+    def reloaded(self, _: None, weights_iterator: Any = None, weights_path: Any = None, *args: Any, **_kw: Any) -> None:
+        if weights_iterator is None and weights_path is None:
+            self._causes.add(RELOAD)
 
     def loaded(self, names: Any, *args: Any, **kwargs: Any) -> None:
         self.note(UPDATE)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tapreport.tap.format.audit import SPAN_ROWS
 from tapreport.tap.format.types import Ints
 from tapreport.tap.kernels.descs import STATES, TOKENS, DescTable
 from tapreport.tap.messages.audit import AuditInputs, CacheLayout, HashColumn
@@ -17,6 +18,7 @@ from tapreport.tap.messages.step import Batch
 from .step_buffer import FINAL_AUDIT_BUDGETS, MOST_TABLE_ENTRIES, Gather, Limits, StepBuffer
 
 _SWEEP_STEPS = 16
+_NULL_ROWS = 32  # of the null block, in one step
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,8 @@ class CacheReader:
         self._layout = CacheLayout({}, {}, limits.max_num_reqs, False)
         self._tables = BlockTables({}, limits.max_num_reqs)
         self._inputs = AuditInputs()
-        self._paged: dict[
-            int, tuple[int, int]
-        ] = {}  # for each paged group, the most rows in a step and in a final audit
+        self._paged: dict[int, tuple[int, int]] = {}  # by group: the most rows in a step, and in a final audit
+        self._null_strips: dict[int, deque[tuple[int, Tensor]]] = {}  # each with its first slot
         self._sweeps: dict[int, deque[tuple[CacheRows, int]]] = {}  # for each step: rows, and how many it leaves out
         self._cursors: dict[int, tuple[int, int]] = {}
         self._states: dict[int, list[tuple[DescTable, Tensor]]] = {}
@@ -55,19 +56,20 @@ class CacheReader:
     def resend_block_tables(self) -> None:
         self._needs_snapshot = True
 
-    def bind(self, caches: dict[int, CacheGroup], loads_blocks: bool) -> None:
+    def bind(self, caches: dict[int, CacheGroup], loads_blocks: bool, shared_pool: bool) -> None:
         """Call it again whenever the caches move. What they held is then forgotten, but not who holds which block."""
         self._reads = {group: self._describe(cache.views) for group, cache in caches.items()}
         self._written = {group: cache.written for group, cache in caches.items() if cache.written}
         specs = {group: cache.spec for group, cache in caches.items() if cache.spec}
         columns = {group: _columns(caches[group], self._reads[group]) for group in specs}
-        self._layout = CacheLayout(specs, columns, self._limits.max_num_reqs, loads_blocks)
+        self._layout = CacheLayout(specs, columns, self._limits.max_num_reqs, loads_blocks, shared_pool)
         if specs.keys() != self._tables.specs.keys():
             self._tables = BlockTables(specs, self._limits.max_num_reqs)
         self._tables.specs = specs
         paged = [group for group, spec in specs.items() if not spec.recurrent]
         self._paged = {group: self._most_rows(caches[group], len(paged)) for group in paged}
         self._sweeps = {group: deque() for group in paged}
+        self._null_strips = {group: self._strips_of_null_block(specs[group]) for group in paged}
         self._needs_snapshot = True
 
     @property
@@ -172,6 +174,10 @@ class CacheReader:
             if group in self._paged:
                 inputs.written[group] = buffer.hash_cache([(table, index) for table in self._reads[group]])
                 self._audit(group)
+                self._sum_null_block(group)
+                if self._layout.loads_blocks:
+                    inputs.written_sums[group] = buffer.sum_cache([(table, index) for table in self._reads[group]])
+                    self._read_loaded(group)
 
     def open_step(self) -> None:
         if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes
@@ -249,6 +255,39 @@ class CacheReader:
     def _hash(self, group: int, rows: CacheRows, inputs: AuditInputs) -> None:
         index = self._buffer.upload(rows.slots)
         inputs.audited[group] = rows, self._buffer.hash_cache([(table, index) for table in self._reads[group]])
+
+    def _strips_of_null_block(self, spec: CacheGroupSpec) -> deque[tuple[int, Tensor]]:
+        if spec.null_block is None:
+            return deque()
+        slots = spec.null_block * spec.block_size + np.arange(spec.block_size)
+        strips = np.array_split(slots, -(-len(slots) // _NULL_ROWS))
+        return deque((int(strip[0]), self._buffer.upload(strip)) for strip in strips)
+
+    def _sum_null_block(self, group: int) -> None:
+        """Attention kernels read it where a table has no block, and a NaN survives being masked by a product."""
+        if strips := self._null_strips[group]:
+            first, index = strips[0]
+            strips.rotate(-1)
+            self._inputs.null_sums[group] = first, self._buffer.sum_cache([(t, index) for t in self._reads[group]])
+
+    def _read_loaded(self, group: int) -> None:
+        """The whole spans that new requests came with. They share the room of a final audit with the step's sweep."""
+        if not (new := [held for held in self._inputs.updates.admitted if held.cached]):
+            return
+        req_indices, ends = np.array([(held.req_index, held.cached) for held in new]).T
+        firsts = self._tables.spans(group)[0][req_indices]
+        starts = -(-firsts // SPAN_ROWS) * SPAN_ROWS
+        lengths = ((ends - starts) // SPAN_ROWS * SPAN_ROWS).clip(min=0)
+        most = self._buffer.audit_room // len(self._paged) // (4 * len(self._layout.columns[group]))
+        if group in self._inputs.audited:
+            most -= len(self._inputs.audited[group][0].slots)
+        count = min(int(lengths.sum()), min(most // 2, self._paged[group][1]) // SPAN_ROWS * SPAN_ROWS)
+        self._inputs.unspanned += int((ends - firsts).sum()) - count
+        if count:
+            rows = self._rows(group, req_indices, starts, lengths, np.arange(count))
+            index = self._buffer.upload(rows.slots)
+            reads = [(table, index) for table in self._reads[group]]
+            self._inputs.loaded[group] = rows, self._buffer.hash_cache(reads), self._buffer.sum_cache(reads)
 
     def _find_states(self, group: int, table: Tensor, seq_lens: Tensor) -> list[tuple[DescTable, Tensor]]:
         """With drafts, a request has a state for each: in the blocks that follow, or as windows on the first."""

@@ -1,14 +1,16 @@
 """The device's side of one step: tensors in, fingerprints and dump candidates out, in fixed buffers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tapreport.tap.format.fingerprints import RAW, RAW_WORDS
 from tapreport.tap.format.records import Checkpoint
-from tapreport.tap.format.types import Ints
+from tapreport.tap.format.scores import SCORE_WORDS
 from tapreport.tap.kernels import Kernels
 from tapreport.tap.kernels.descs import (
     LOGITS,
@@ -29,6 +31,7 @@ from .ring import D2HRing, aligned
 
 # How many of the best logits are kept. A sampled token is judged by its logit, so a tie among these is no miss.
 TOP_LOGITS = 8
+RAW_TOP_LOGITS = 64  # the writer applies masks and penalties to these, and the usual top-k lies within them
 _MB = 1 << 20
 _BYTES_PER_TOKEN = 512  # its id, position, slots, counters and best logits, with room to spare
 _MOST_AUDIT_ROOM = 128 * _MB
@@ -73,9 +76,10 @@ class StepBuffer:
         # A hash takes 4 bytes, and a layer's row seldom less than 256.
         self.audit_room = min(max(settings.audit_bytes(device.type) * FINAL_AUDIT_BUDGETS // 64, _MB), _MOST_AUDIT_ROOM)
         per_checkpoint = self._most_rows * RAW.itemsize + 4 * (
-            limits.max_num_tokens + 2 * limits.max_num_reqs * limits.decode_query_len
+            2 * limits.max_num_tokens + 2 * limits.max_num_reqs * limits.decode_query_len
         )
         step_bytes = per_checkpoint * len(checkpoints) + limits.max_num_tokens * _BYTES_PER_TOKEN + _MB
+        step_bytes += 12 * RAW_TOP_LOGITS * limits.max_num_reqs * limits.decode_query_len
         step_bytes += self.audit_room + 4 * MOST_TABLE_ENTRIES
         self.numbers = D2HRing(device, step_bytes, max(64 * _MB, 2 * step_bytes))
         vector_bytes = 64 * _MB if settings.level == "light" else 256 * _MB
@@ -143,10 +147,10 @@ class StepBuffer:
         """Fingerprints [rows with logits, vocabulary]."""
         self.fingerprint(name, logits, LOGITS)
 
-    def stage_top_logits(self, logits: Tensor) -> tuple[TensorSlot, TensorSlot]:
+    def stage_top_logits(self, logits: Tensor, count: int) -> tuple[TensorSlot, TensorSlot]:
         """The ids and the values of each row's best logits."""
         rows, vocabulary = logits.shape
-        shape = rows, min(TOP_LOGITS, vocabulary)
+        shape = rows, min(count, vocabulary)
         ids_slot, ids = self.numbers.claim(shape, torch.int64)
         values_slot, values = self.numbers.claim(shape, torch.float32)
         if logits.dtype == torch.float32:
@@ -155,6 +159,13 @@ class StepBuffer:
             for kept, top in zip((values, ids), logits.topk(shape[1]), strict=True):
                 kept.copy_(top)
         return ids_slot, values_slot
+
+    def score_tokens(self, logits: Tensor, token_ids: Tensor, plan: Tensor) -> TensorSlot:
+        """The arguments are those of the kernel, but `token_ids` may have any type and strides."""
+        _, tokens = self.stage_index(token_ids)
+        slot, scores = self.numbers.claim((len(logits), SCORE_WORDS), torch.float32)
+        self._kernels.score_tokens(logits, tokens, plan, scores)
+        return slot
 
     def describe_cache(self, views: dict[str, Tensor], hash_columns: dict[str, int]) -> DescTable:
         """Describes checkpoints of one dtype that lie in a cache, as [blocks, block_size, outer, inner] each."""
@@ -177,16 +188,25 @@ class StepBuffer:
 
     def hash_cache(self, reads: list[tuple[DescTable, Tensor]]) -> TensorSlot:
         """int32 [rows, layers]: the hashes of the rows that each table's index names."""
+        return self._reduce_cache(reads, self._kernels.hash_cache, torch.int32)
+
+    def sum_cache(self, reads: list[tuple[DescTable, Tensor]]) -> TensorSlot:
+        """The same with a float32 signed sum of each row."""
+        return self._reduce_cache(reads, self._kernels.sum_cache, torch.float32)
+
+    def _reduce_cache(
+        self, reads: list[tuple[DescTable, Tensor]], launch: Callable[..., None], dtype: torch.dtype
+    ) -> TensorSlot:
         columns = sum(len(table.descs) for table, _ in reads)
-        if (slot := self.numbers.reserve((reads[0][1].numel(), columns), torch.int32)) is None:
+        if (slot := self.numbers.reserve((reads[0][1].numel(), columns), dtype)) is None:
             raise MemoryError("no room for the cache's hashes")
         self.numbers.round_up()
         for table, index in reads:
-            self._kernels.hash_cache(table, index, self.numbers.buffer, slot.start, columns)
+            launch(table, index, self.numbers.buffer, slot.start, columns)
         return slot
 
-    def upload(self, index: Ints) -> Tensor:
-        return staged(torch.from_numpy(index), self._device).to(self._device, non_blocking=True)
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return staged(torch.from_numpy(array), self._device).to(self._device, non_blocking=True)
 
     def warm_up(self, tables: list[DescTable], dtypes: set[torch.dtype]) -> None:
         """Compiles the kernels now, with launches that take nothing, so that no step waits for a compiler."""
@@ -195,14 +215,15 @@ class StepBuffer:
         nowhere = torch.full((1,), -1, device=self._device)
         for table in tables:
             self._kernels.fingerprint_cache(table, nowhere, self._outputs, TOKENS, 1)
-            self._kernels.hash_cache(
-                table, nowhere, self.numbers.buffer, 0, max(s.hash_column for s in table.descs) + 1
-            )
+            for launch in (self._kernels.hash_cache, self._kernels.sum_cache):
+                launch(table, nowhere, self.numbers.buffer, 0, max(s.hash_column for s in table.descs) + 1)
         for dtype in dtypes:
             tensor = torch.empty(1, 1, dtype=dtype, device=self._device)
             self._kernels.fingerprint_tensor(
                 tensor, TensorDesc(tensor.data_ptr(), 1, 1, 1, 0, 1, 0, 1, 1), self._outputs, TOKENS, 1
             )
+            plan, scores = (torch.zeros(1, n, dtype=torch.float32, device=self._device) for n in (2, SCORE_WORDS))
+            self._kernels.score_tokens(tensor, nowhere, plan, scores)
 
     def send_vectors(self) -> tuple[RingSlice | None, dict[str, TensorSlot]]:
         """The dump candidates' vectors, for as many checkpoints as had room."""

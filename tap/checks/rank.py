@@ -23,5 +23,6 @@ class SingleRankChecks:
             *(event for chain in self._chains for event in chain.advance(step, step.samples, follows)),
             *(step.audit.events if step.audit else ()),
             *nonfinite_events(step, self._header.checkpoints),
+            *(step.adapters.events if step.adapters else ()),
             *sampler_events(step),
         ]

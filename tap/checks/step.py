@@ -25,7 +25,7 @@ def counter_events(step: Step, speculative: bool) -> list[Event]:
 
 
 def sampler_events(step: Step) -> list[Event]:
-    """One for each token of a greedy request whose logit is below the best. A tie is no miss."""
+    """One for each token of a greedy request whose logit is below the best, and then those that the writer found."""
     if (samples := step.samples) is None:
         return []
     events = []
@@ -33,7 +33,7 @@ def sampler_events(step: Step) -> list[Event]:
         token, gap = samples.row[i], float(samples.logit_gap_to_best[i])
         detail = {"sampled": int(samples.sampled[i]), "argmax": int(samples.argmax[i]), "behind": gap}
         events.append(Event("sampler", step.req_of(token), int(step.positions[token]), step.step, detail=detail))
-    return events
+    return events + (samples.events or [])
 
 
 def nonfinite_events(step: Step, checkpoints: Sequence[Checkpoint]) -> list[Event]:

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from .audit import AuditCounts, AuditRecord, Event
+from .audit import AuditCounts, AuditRecord, CacheSpans, Event
 from .fingerprints import SKETCH, Fingerprints, packed_length, unpack
-from .records import NewRequest, Samples, Step
+from .records import AdapterSlots, NewRequest, Samples, Step
 from .types import Int
 from .weights import KEY, WeightsRecord
 
@@ -26,15 +26,22 @@ class _Samples(msgspec.Struct):
     gap: list[float | None]  # null is NaN
     behind: list[float | None]
     greedy: list[bool]
+    logprob: list[float | None] | None = None
+    tempered: list[float | None] | None = None
+    returned: list[float | None] | None = None
+    allowed: list[Int] | None = None
+    returned_checked: list[bool] | None = None
+    events: list[Event] | None = None
 
 
 class _Audit(msgspec.Struct, kw_only=True):
     step: Int
     audit: AuditCounts | msgspec.UnsetType = msgspec.UNSET
     events: list[Event] = msgspec.field(default_factory=list)
+    spans: list[CacheSpans] = msgspec.field(default_factory=list)
 
     def record(self) -> AuditRecord | None:
-        return None if self.audit is msgspec.UNSET else AuditRecord(self.step, self.audit, self.events)
+        return None if self.audit is msgspec.UNSET else AuditRecord(self.step, self.audit, self.events, self.spans)
 
 
 class _Step(_Audit, kw_only=True):
@@ -58,6 +65,7 @@ class _Step(_Audit, kw_only=True):
     nonfinite: str | None = None
     samples: _Samples | None = None
     dump: str | None = None
+    adapters: AdapterSlots | None = None
 
 
 def decode(kind: type[T], fields: Any) -> T:
@@ -80,6 +88,8 @@ def decode_step(fields: dict[str, Any], checkpoints: int) -> Step:
         raise ValueError("it names rows outside its batch")
     if any(len(slots) != num_tokens for slots in line.slots):
         raise ValueError("`slots` has the wrong length")
+    if any(not 0 <= column < checkpoints for spans in line.spans for column in spans.columns) and checkpoints:
+        raise ValueError("`spans` names a checkpoint that the header lacks")
     return Step(
         step=line.step,
         time=line.time,
@@ -101,6 +111,7 @@ def decode_step(fields: dict[str, Any], checkpoints: int) -> Step:
         samples=_samples(line.samples) if line.samples else None,
         dump=line.dump,
         audit=line.record(),
+        adapters=line.adapters,
     )
 
 
@@ -112,6 +123,10 @@ def _column(line: msgspec.Struct, key: str, length: int, dtype: Any = np.int64) 
 
 def _samples(line: _Samples) -> Samples:
     length = len(line.row)
+
+    def optional(key: str, dtype: Any) -> Any:
+        return None if getattr(line, key) is None else _column(line, key, length, dtype)
+
     return Samples(
         row=_column(line, "row", length),
         sampled=_column(line, "sampled", length),
@@ -120,6 +135,12 @@ def _samples(line: _Samples) -> Samples:
         gap=_column(line, "gap", length, np.float64),
         logit_gap_to_best=_column(line, "behind", length, np.float64),
         greedy=_column(line, "greedy", length, np.bool_),
+        logprob=optional("logprob", np.float64),
+        tempered=optional("tempered", np.float64),
+        returned=optional("returned", np.float64),
+        allowed=optional("allowed", np.int64),
+        returned_checked=optional("returned_checked", np.bool_),
+        events=line.events,
     )
 
 

@@ -20,6 +20,18 @@ def finalize(x: Hashes) -> Hashes:
     return x ^ (x >> np.uint64(LAST_SHIFT))
 
 
+def unfinalize(x: Hashes) -> Hashes:
+    x = _unshift(x, LAST_SHIFT)
+    for shift, multiplier in reversed(ROUNDS):
+        x = _unshift(x * np.uint64(pow(multiplier, -1, 1 << 64)), shift)
+    return x
+
+
+def _unshift(x: Hashes, shift: int) -> Hashes:
+    """Undoes x ^ x >> shift, for a shift of at least a third of the word."""
+    return np.asarray(x ^ (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift)))
+
+
 def salts(indices: NDArray[Any]) -> Hashes:
     """What `mix` adds to the word at each index."""
     return (indices.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .hashing import digest, finalize, mix
+from .hashing import digest, finalize, mix, unfinalize
 from .records import NewRequest
 from .types import Hashes, Ints
 
@@ -18,7 +18,7 @@ class _History:
     def __init__(self, request: NewRequest) -> None:
         self.request = request
         self.tokens = array("q", request.tokens)
-        self.sums = array("Q", [digest(request.adapter.encode()) if request.adapter else 0])
+        self.sums = array("Q", [_adapter_term(request)])
         self._compute(np.array(self.tokens[: request.cached], np.int64))
 
     def feed(self, start: int, tokens: Ints) -> Hashes | None:
@@ -64,6 +64,13 @@ class PrefixKeys:
         self._live: dict[str, _History] = {}
         # Requests whose keys depend on more than their rows may, so that a correct prefix hit can have another key.
         self.inexact: set[str] = set()
+
+    def replace_adapter(self, adapter_id: int, adapter_hash: str) -> None:
+        """A request whose adapter changes under it is like no other from then on."""
+        for req, history in list(self._live.items()):
+            if history.request.adapter_id == adapter_id and history.request.adapter_hash != adapter_hash:
+                history.sums = array("Q", [(each + digest(req.encode())) % 2**64 for each in history.sums])
+                self.inexact.add(req)
 
     def update(self, finished: list[str], admitted: list[NewRequest]) -> None:
         for req in finished:
@@ -114,3 +121,13 @@ class PrefixKeys:
 def plain_keys(tokens: Ints) -> Hashes:
     """The key of each position of a request that has no adapter and no media."""
     return finalize(np.cumsum(mix(tokens, np.arange(len(tokens)))))
+
+
+def without_adapter(keys: Hashes, request: NewRequest) -> Hashes:
+    """The keys that a request's rows would have on the base model."""
+    return np.where(keys == 0, keys, finalize(unfinalize(keys) - np.uint64(_adapter_term(request))))
+
+
+def _adapter_term(request: NewRequest) -> int:
+    identity = request.adapter_hash or request.adapter
+    return digest(identity.encode()) if identity else 0

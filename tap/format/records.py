@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from . import roles
-from .audit import AuditRecord
+from .audit import AuditRecord, Event
 from .fingerprints import Fingerprints, pack
 from .types import Flags, Floats, Hashes, Int, Ints
 
@@ -88,6 +88,9 @@ class NewRequest:
     sampling: dict[str, Any] = field(default_factory=dict)
     adapter: str | None = None
     media: list[Media] = field(default_factory=list)
+    adapter_id: Int | None = None  # the engine's number for it
+    adapter_hash: str | None = None  # of its weights
+    standard_sampler: bool = False  # whether `sampling` names all that the sampler does to its logits
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,10 @@ class Header:
     engine: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     kernels: str | None = None  # the fingerprint kernels' backend
-    # These three come last: the reader decodes what precedes them once for all of a rank's segments.
+    # These come last: the reader decodes what precedes them once for all of a rank's segments.
     segment: Int = 0
     first_step: Int = 1
+    removed: list[tuple[Int, Int]] = field(default_factory=list)  # steps that the disk budget took: first and last
     live: list[NewRequest] = field(default_factory=list)
 
     @property
@@ -167,6 +171,27 @@ class Samples:
     gap: Floats  # between the two best logits
     logit_gap_to_best: Floats  # the sampled token's logit is at least this far below the best
     greedy: Flags
+    # These are None if the logits were not scored, and NaN for a token that was not.
+    logprob: Floats | None = None  # the model's, before any processing but a grammar's mask
+    tempered: Floats | None = None  # the same at the request's temperature. None if that is 0 or 1 for all.
+    returned: Floats | None = None  # what the worker returned as the logprob. None if no request asked.
+    allowed: Ints | None = None  # one of the three values below
+    returned_checked: Flags | None = None
+    events: list[Event] | None = None
+
+
+# Whether a sampled token was held to its request's settings. One that passed may still be where a tie, or a sum that
+# rounds, decides whether it is allowed.
+UNCHECKED, CHECKED, SURELY_ALLOWED = range(3)
+
+
+@dataclass(frozen=True)
+class AdapterSlots:
+    """Which LoRA adapter each token of a step got."""
+
+    slots: list[Int]  # for each token, as the device had it. -1 is none.
+    loaded: list[str | None]  # for each slot, the hash of its adapter's weights
+    events: list[Event] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -194,6 +219,7 @@ class Step:
     samples: Samples | None = None
     dump: str | None = None
     audit: AuditRecord | None = None  # None without a cache ledger
+    adapters: AdapterSlots | None = None  # None if the engine serves no adapters
 
     @cached_property
     def token_to_req(self) -> Ints:
@@ -231,7 +257,10 @@ class Step:
         """The reader's fast path relies on this order of keys."""
         fields = {_KEYS.get(name, name): getattr(self, name) for name in self.__dataclass_fields__}
         del fields["fingerprints"], fields["audit"]
+        if self.adapters is None:
+            del fields["adapters"]
         if self.samples:
-            fields["samples"] = {_KEYS.get(name, name): values for name, values in vars(self.samples).items()}
+            known = {name: values for name, values in vars(self.samples).items() if values is not None}
+            fields["samples"] = {_KEYS.get(name, name): values for name, values in known.items()}
         audit = self.audit.to_json() if self.audit else {}
         return _line(fields | audit | {"keys": pack(self.keys)} | self.fingerprints.to_json())

@@ -13,6 +13,7 @@ KEY = "live_weights"
 LOAD = "load"
 UPDATE = "update"
 WAKE = "wake"
+RELOAD = "reload"  # beside `update`: the engine read the files that it started from
 DISCARD = "discard"  # the weights were thrown away, so an update may rightly bring the same ones back
 
 

@@ -1,4 +1,4 @@
-"""The fingerprint kernel, in three versions: Triton for GPUs, numba for CPUs, and plain torch as the reference."""
+"""The kernels, in three versions: Triton for GPUs, numba for CPUs, and plain torch as the reference."""
 
 from functools import cache
 from importlib import import_module
@@ -26,6 +26,15 @@ class Kernels(Protocol):
 
     def hash_cache(self, table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
         """Writes int32 [index, columns] at byte `start` of `out`: the hashes' low halves, or 0 for no such row."""
+
+    def sum_cache(self, table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+        """The same with float32: each row's first signed sum, which is not finite if a value in the row is not."""
+
+    def score_tokens(self, logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
+        """Fills `out`, a `scores.SCORE` for each row of `logits`.
+
+        `plan` is float32 [rows, 2]: the index of the row's token in `token_ids`, which is int64, and its temperature.
+        """
 
 
 class NoKernelsError(RuntimeError):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tapreport.tap.format.fingerprints import RAW, RAW_WORDS, SUMS
 from tapreport.tap.format.hashing import GAMMA, LAST_SHIFT, ROUNDS
+from tapreport.tap.format.scores import SCORE_WORDS, TIE
 
 from .descs import (
     BFLOAT16,
@@ -24,6 +25,7 @@ from .descs import (
     DescTable,
     OutputBuffers,
     TensorDesc,
+    geometry_of_logits,
     kind_of,
     values_of,
 )
@@ -53,6 +55,16 @@ def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, r
 def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
     where = table.address, len(table.descs), index.data_ptr()
     _hash_many(where, index.numel(), table.dtype.itemsize, out.data_ptr() + start, columns)
+
+
+def sum_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+    where = table.address, len(table.descs), index.data_ptr()
+    _sum_many(where, index.numel(), _words(table.dtype), out.data_ptr() + start, columns)
+
+
+def score_tokens(logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
+    addresses = token_ids.data_ptr(), plan.data_ptr(), out.data_ptr()
+    _score_rows(geometry_of_logits(logits), _words(logits.dtype), addresses)
 
 
 @cache
@@ -252,3 +264,50 @@ def _hash_many(where: Any, rows: int, size: int, out: int, columns: int) -> None
                     total += _hash(words[: width - start], desc[_FIRST] + start)
                 total = total if total else np.uint64(1)
             hashes[place, desc[_HASH_COLUMN]] = total
+
+
+@_compiled
+def _sum_many(where: Any, rows: int, word: Any, out: int, columns: int) -> None:
+    descs = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
+    index = numba.carray(_pointer(where[2]), rows, np.int64)
+    sums = numba.carray(_pointer(out), (rows, columns), np.float32)
+    for i in range(len(descs)):
+        desc = descs[i]
+        width = desc[_OUTER] * desc[_INNER]
+        words, values, signs = np.empty(width, np.uint64), np.empty(width, np.float32), np.empty(width, np.float32)
+        for j in range(width):
+            signs[j] = -1 if _finalize(np.uint64(desc[_FIRST] + j + 1) * _GAMMA) & np.uint64(1) else 1
+        for place in range(rows):
+            total = np.float32(0)
+            if 0 <= index[place] < desc[_ROWS]:
+                _load(desc, index[place], word[0], 0, words)
+                _decode(words, word[1], word[2], values)
+                for j in range(width):
+                    total += values[j] * signs[j]
+            sums[place, desc[_HASH_COLUMN]] = total
+
+
+@_compiled
+def _score_rows(geometry: Any, word: Any, addresses: Any) -> None:
+    address, rows, row_stride, width, stride = geometry
+    desc = np.array([address, rows, 1, row_stride, 0, 1, 0, width, stride])
+    plan = numba.carray(_pointer(addresses[1]), (rows, 2), np.float32)
+    scores = numba.carray(_pointer(addresses[2]), (rows, SCORE_WORDS), np.float32)
+    words, values = np.empty(width, np.uint64), np.empty(width, np.float32)
+    for row in range(rows):
+        _load(desc, row, word[0], 0, words)
+        _decode(words, word[1], word[2], values)
+        token = numba.carray(_pointer(addresses[0] + 8 * np.int64(plan[row, 0])), 1, np.int64)[0]
+        logit, best, heat = values[token] if 0 <= token < width else np.float32(np.nan), values.max(), plan[row, 1]
+        raw_total = total = total_above = count_above = 0.0
+        for value in values:
+            raw = np.exp(value - best)
+            weight = raw if heat == 1 else np.exp((value - best) / heat)
+            raw_total += raw
+            total += weight
+            if value > logit + np.float32(TIE):
+                total_above += weight
+                count_above += 1
+        out = scores[row]
+        out[0], out[1], out[2] = token, logit, best
+        out[3], out[4], out[5], out[6] = raw_total, total, total_above, count_above

@@ -73,6 +73,11 @@ def geometry_of_rows(tensor: Tensor, axis: int = 0) -> tuple[int, ...] | None:
     return (*head, 1, 0, math.prod(shape[1:]), 1) if tensor.is_contiguous() else None
 
 
+def geometry_of_logits(logits: Tensor) -> tuple[int, int, int, int, int]:
+    """The address, then the length and the stride of the rows, and of the vocabulary."""
+    return logits.data_ptr(), len(logits), logits.stride(0), logits.shape[1], logits.stride(1)
+
+
 def kind_of(dtype: torch.dtype) -> int:
     if dtype.itemsize > 2 and dtype not in _KINDS:
         raise TypeError(f"{dtype} has no fingerprint")

@@ -1,6 +1,6 @@
 """The kernel for GPUs, in Triton. One program takes one row of one tensor.
 
-No argument is specialized, so that a dtype's three kernels, compiled in warm-up, serve every later shape.
+No argument is specialized, so that a dtype's kernels, compiled in warm-up, serve every later shape.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tapreport.tap.format import fingerprints, hashing
+from tapreport.tap.format import fingerprints, hashing, scores
 
 from . import descs
-from .descs import DescTable, OutputBuffers, TensorDesc, kind_of, values_of
+from .descs import DescTable, OutputBuffers, TensorDesc, geometry_of_logits, kind_of, values_of
 
 BACKEND = "triton"
 WARPS = 8
@@ -27,6 +27,7 @@ _SHIFT_1, _TIMES_1, _SHIFT_2, _TIMES_2 = (tl.constexpr(number) for pair in hashi
 _FIELDS, _HEAD, _HELD = map(tl.constexpr, (len(TensorDesc._fields), descs.ROW_MAP_HEAD, descs.HELD))
 _BFLOAT16, _FLOAT16, _FLOAT32 = map(tl.constexpr, (descs.BFLOAT16, descs.FLOAT16, descs.FLOAT32))
 _FLOAT64, _INT32, _INT64 = map(tl.constexpr, (descs.FLOAT64, descs.INT32, descs.INT64))
+_LOGITS_BLOCK, _SCORE_WORDS, _TIE = map(tl.constexpr, (4096, scores.SCORE_WORDS, scores.TIE))
 _WORDS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
 
 
@@ -44,6 +45,18 @@ def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, r
 def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
     where = table.address, index.data_ptr(), out.data_ptr() + start, columns
     hash_many[(index.numel(), len(table.descs))](*where, WORD=_WORDS[table.dtype.itemsize], num_warps=WARPS // 2)
+
+
+def sum_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+    values = values_of(table.dtype, index.device).data_ptr()
+    where = table.address, index.data_ptr(), out.data_ptr() + start, columns, values
+    sum_many[(index.numel(), len(table.descs))](*where, **constants(table.dtype), num_warps=WARPS // 2)
+
+
+def score_tokens(logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
+    address, rows, *strides = geometry_of_logits(logits)
+    others = (each.data_ptr() for each in (token_ids, plan, out, values_of(logits.dtype, logits.device)))
+    score_rows[(rows,)](address, *strides, *others, **constants(logits.dtype), num_warps=WARPS)
 
 
 def constants(dtype: torch.dtype) -> dict[str, Any]:
@@ -237,3 +250,73 @@ def hash_many(table: tl.int64, index: tl.int64, out: tl.int64, columns: tl.int64
         words = _load(desc, base, i, i < width)
         hashes += tl.where(i < width, _finalize(words.to(tl.uint64) + _salts(desc[9] + i)), 0)
     tl.store(_at(out, tl.uint32) + place * columns + desc[13], tl.where(there, _total(hashes), 0).to(tl.uint32))
+
+
+@_kernel
+def sum_many(
+    table: tl.int64,
+    index: tl.int64,
+    out: tl.int64,
+    columns: tl.int64,
+    values: tl.int64,
+    WORD: tl.constexpr,
+    KIND: tl.constexpr,
+):
+    place, desc = tl.program_id(0).to(tl.int64), _desc(table, tl.program_id(1))
+    row = tl.load(_at(index, tl.int64) + place)
+    width, base = tl.where((row >= 0) & (row < desc[1]), desc[5] * desc[7], 0).to(tl.int32), _row(desc, row, WORD)
+    sums = tl.zeros([_BLOCK], tl.float32)
+    for start in range(0, width, _BLOCK):
+        i = start + tl.arange(0, _BLOCK)
+        numbers = tl.where(i < width, _decode(_load(desc, base, i, i < width), values, KIND), 0.0)
+        sums += tl.where((_finalize(_salts(desc[9] + i)).to(tl.int32) & 1) == 0, numbers, -numbers)
+    tl.store(_at(out, tl.float32) + place * columns + desc[13], tl.sum(sums, 0))
+
+
+@triton.jit
+def _logits(base, i, stride, width, values, KIND: tl.constexpr):
+    """-inf outside the vocabulary."""
+    inside = (i >= 0) & (i < width)
+    return tl.where(inside, _decode(tl.load(base + i.to(tl.int64) * stride, inside, 0), values, KIND), float("-inf"))
+
+
+@_kernel
+def score_rows(
+    address: tl.int64,
+    row_stride: tl.int64,
+    width: tl.int64,
+    stride: tl.int64,
+    token_ids: tl.int64,
+    plan: tl.int64,
+    out: tl.int64,
+    values: tl.int64,
+    WORD: tl.constexpr,
+    KIND: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    base, own = _at(address, WORD) + row * row_stride, _at(plan, tl.float32) + 2 * row
+    token, heat = tl.load(_at(token_ids, tl.int64) + tl.load(own).to(tl.int64)), tl.load(own + 1)
+    logit = tl.where((token >= 0) & (token < width), _logits(base, token, stride, width, values, KIND), float("nan"))
+    bests = tl.full([_LOGITS_BLOCK], float("-inf"), tl.float32)
+    for start in range(0, width.to(tl.int32), _LOGITS_BLOCK):
+        bests = tl.maximum(bests, _logits(base, start + tl.arange(0, _LOGITS_BLOCK), stride, width, values, KIND))
+    best = tl.max(bests, 0)
+
+    raw, sums = tl.zeros([_LOGITS_BLOCK], tl.float32), tl.zeros([_LOGITS_BLOCK], tl.float32)
+    sums_above, counts = tl.zeros([_LOGITS_BLOCK], tl.float32), tl.zeros([_LOGITS_BLOCK], tl.float32)
+    for start in range(0, width.to(tl.int32), _LOGITS_BLOCK):
+        numbers = _logits(base, start + tl.arange(0, _LOGITS_BLOCK), stride, width, values, KIND)
+        weights, above = tl.exp((numbers - best) / heat), numbers > logit + _TIE
+        raw += tl.exp(numbers - best)
+        sums += weights
+        sums_above += tl.where(above, weights, 0.0)
+        counts += tl.where(above, 1.0, 0.0)
+
+    score = _at(out, tl.float32) + row * _SCORE_WORDS
+    tl.store(score, token.to(tl.float32))
+    tl.store(score + 1, logit)
+    tl.store(score + 2, best)
+    tl.store(score + 3, tl.sum(raw, 0))
+    tl.store(score + 4, tl.sum(sums, 0))
+    tl.store(score + 5, tl.sum(sums_above, 0))
+    tl.store(score + 6, tl.sum(counts, 0))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tapreport.tap.format.fingerprints import RAW, RAW_WORDS, SUMS
 from tapreport.tap.format.hashing import LAST_SHIFT, ROUNDS, finalize, salts
+from tapreport.tap.format.scores import TIE
 
 from .descs import HELD, ROW_MAP_HEAD, WORDS, DescTable, OutputBuffers, TensorDesc, as_floats
 
@@ -41,6 +42,27 @@ def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns
         added = _tables(desc.outer * desc.inner, desc.first, view.device)[0]
         hashes[:, desc.hash_column] = 0
         hashes[there, desc.hash_column] = _hash(_gather(view, desc, index[there]), added)[:, 0].int()
+
+
+def sum_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
+    index = index.flatten()
+    sums = out[start : start + index.numel() * columns * 4].view(torch.float32).view(-1, columns)
+    for view, desc in zip(table.views, table.descs, strict=True):
+        there = (index >= 0) & (index < desc.rows)
+        signs = _tables(desc.outer * desc.inner, desc.first, view.device)[1][:, 0]
+        sums[:, desc.hash_column] = 0
+        sums[there, desc.hash_column] = (as_floats(_gather(view, desc, index[there])) * signs).sum(1)
+
+
+def score_tokens(logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
+    size = max(1, CHUNK_ELEMENTS // logits.shape[1])
+    for rows, own, scores in zip(*(torch.split(each, size) for each in (logits, plan, out)), strict=True):
+        values, tokens = rows.float(), token_ids.flatten()[own[:, :1].long()]
+        inside = tokens.clamp(0, values.shape[1] - 1)
+        logit, best = values.gather(1, inside).where(inside == tokens, torch.nan), values.amax(1, keepdim=True)
+        weights, above = ((values - best) / own[:, 1:]).exp(), values > logit + TIE
+        sums = [each.sum(1, keepdim=True) for each in ((values - best).exp(), weights, weights * above, above.float())]
+        scores.copy_(torch.cat([tokens.float(), logit, best, *sums], 1))
 
 
 def _fingerprint_row(tensor: Tensor, desc: TensorDesc, index: Tensor, outputs: OutputBuffers, row_kind: int) -> None:

@@ -24,15 +24,21 @@ class CacheLayout:
     columns: dict[int, list[HashColumn]]
     max_num_reqs: int
     loads_blocks: bool  # a KV connector may fill blocks where the recorder cannot see it
+    shared_pool: bool = False  # all groups draw their block ids from one pool
 
 
 class AuditInputs(Struct):
-    """Each dict is by cache group. Hashes are int32 [rows, layers]."""
+    """Each dict is by cache group. Hashes are int32 [rows, layers], and sums float32."""
 
     updates: BlockTableUpdates = field(default_factory=BlockTableUpdates)
     layout: CacheLayout | None = None  # if set, start a new ledger: `updates` is then a snapshot
     written: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of the rows that the step wrote
     audited: dict[int, tuple[CacheRows, TensorSlot]] = field(default_factory=dict)  # older rows, and their hashes now
+    null_sums: dict[int, tuple[int, TensorSlot]] = field(default_factory=dict)  # of the null block, from that slot on
+    # With a KV connector: the sums of the rows that were written, and new requests' cached rows, hashes and sums.
+    written_sums: dict[int, TensorSlot] = field(default_factory=dict)
+    loaded: dict[int, tuple[CacheRows, TensorSlot, TensorSlot]] = field(default_factory=dict)
+    unspanned: int = 0  # their cached rows that were left out
     block_tables: dict[int, tuple[int, TensorSlot]] = field(default_factory=dict)  # the device's, from that column on
     states_before: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of recurrent states
     states_after: dict[int, TensorSlot] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from tapreport.tap.format.records import ErrorRecord
 from tapreport.tap.format.weights import WeightsRecord
 
 from .audit import AuditMessage
+from .ring import Bytes
 from .step import StepMessage
 
 
@@ -16,7 +17,16 @@ class WeightsMessage(NamedTuple):
     record: WeightsRecord
 
 
-Message = StepMessage | AuditMessage | WeightsMessage | ErrorRecord
+class AdapterMessage(NamedTuple):
+    """The engine has loaded a LoRA adapter. The writer hashes it."""
+
+    step: int
+    adapter_id: int
+    adapter: str  # as in `NewRequest`
+    weights: dict[str, Bytes]
+
+
+Message = StepMessage | AuditMessage | WeightsMessage | AdapterMessage | ErrorRecord
 
 
 class Feedback(Struct):

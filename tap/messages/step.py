@@ -50,8 +50,13 @@ class StepTensors(Struct):
     num_computed_tokens: TensorSlot | None = None
     slot_mappings: dict[int, TensorSlot] = field(default_factory=dict)  # by cache group
     attention_plans: dict[str, tuple[TensorSlot, TensorSlot]] = field(default_factory=dict)  # planned, valid
+    raw_top_logits: tuple[TensorSlot, TensorSlot] | None = None  # ids and values, before masks and penalties
     top_logits: list[tuple[TensorSlot, TensorSlot]] = field(default_factory=list)  # ids and values, for some rows each
     sampled: tuple[TensorSlot, TensorSlot] | None = None  # the token ids, and how many each request has
+    vocab_size: int = 0
+    scores: TensorSlot | None = None  # a `scores.SCORE` for each row of logits
+    returned_logprobs: TensorSlot | None = None  # the same rows' sampled tokens', as the worker returns them
+    adapter_slots: tuple[TensorSlot, list[int | None]] | None = None  # each token's slot, and each slot's adapter id
 
 
 class StepMessage(Struct, frozen=True):

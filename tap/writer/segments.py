@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from tapreport.tap.format.records import ErrorRecord, Header, NewRequest
 from tapreport.tap.messages.errors import merged
@@ -37,6 +38,8 @@ def prepare_folder(path: Path) -> Path:
 @dataclass
 class _Segment:
     path: Path
+    first_step: int
+    last_step: int = 0  # known once the next is opened
     size: int = 0
     kept: bool = False
 
@@ -52,6 +55,9 @@ class SegmentWriter:
         self._dump_bytes = 0
         self._last_error: ErrorRecord | None = None  # if it is the last line
         self._has_fault = self._keep_next = False
+        self._removed: list[tuple[int, int]] = []  # the steps that the budget took
+        self._longest_line = 0
+        self._header_is_stale = False  # it does not list all of those
 
     @property
     def current(self) -> Path:
@@ -68,14 +74,20 @@ class SegmentWriter:
     def needs_segment(self) -> bool:
         if self._file is None or os.fstat(self._file).st_nlink == 0:  # the second: someone deleted it
             return True
-        return self._step_bytes >= self._segment_bytes
+        return self._step_bytes >= self._segment_bytes or self._header_is_stale
 
     def open_segment(self, first_step: int, live: list[NewRequest]) -> None:
         self.close()
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        line = replace(self._header, segment=self._opened, first_step=first_step, live=live).encode()
+        if self._segments:
+            self._segments[-1].last_step = first_step - 1
+        # Room for the whole segment, so that its header can say which steps are gone.
+        self._make_room(self._segment_bytes + 2 * self._longest_line)
+        place: dict[str, Any] = {"segment": self._opened, "first_step": first_step}
+        line = replace(self._header, **place, live=live, removed=self._removed).encode()
+        self._header_is_stale = False
         self._file, path = self._create_next()
-        self._segments.append(_Segment(path, kept=self._keep_next))
+        self._segments.append(_Segment(path, first_step, kept=self._keep_next))
         try:
             self.write(line)
         except OSError:
@@ -90,6 +102,7 @@ class SegmentWriter:
         if self._file is None:
             raise OSError("no tap file is open")
         segment = self._segments[-1]
+        self._longest_line = max(self._longest_line, len(line))
         self._make_room(len(line))
         try:
             done = 0
@@ -175,6 +188,13 @@ class SegmentWriter:
                 segment.path.unlink(missing_ok=True)
                 self._segments.remove(segment)
                 excess -= segment.size
+                self._note_removed(segment.first_step, segment.last_step)
+
+    def _note_removed(self, first: int, last: int) -> None:
+        if self._removed and self._removed[-1][1] + 1 == first:
+            first = self._removed.pop()[0]
+        self._removed.append((first, last))
+        self._header_is_stale = True
 
 
 def write_refusal(settings: Settings, header: Header, reason: str) -> None:

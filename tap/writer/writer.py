@@ -10,15 +10,17 @@ from tapreport.tap.format.prefix_keys import PrefixKeys
 from tapreport.tap.format.records import LOST_AUDIT, LOST_DUMP, LOST_STEP, LOST_WEIGHTS, ErrorRecord, Header, Step
 from tapreport.tap.messages.audit import AuditMessage
 from tapreport.tap.messages.errors import ErrorQueue
-from tapreport.tap.messages.protocol import Feedback, Message, WeightsMessage
+from tapreport.tap.messages.protocol import AdapterMessage, Feedback, Message, WeightsMessage
 from tapreport.tap.messages.ring import Bytes
 from tapreport.tap.messages.step import StepMessage
 from tapreport.tap.settings import Settings
 
+from .adapters import Adapters
 from .assemble import assemble
 from .dump_trigger import DumpTrigger
 from .dumps import serialize_dump
 from .ledger.resync import LedgerSync
+from .sampling.check import SamplingChecker
 from .segments import SegmentWriter
 
 _LOST = {StepMessage: LOST_STEP, AuditMessage: LOST_AUDIT, WeightsMessage: LOST_WEIGHTS}
@@ -30,7 +32,8 @@ class Writer:
         self._header, self._numbers, self._vectors = header, numbers, vectors
         self._errors = ErrorQueue(log)
         self._segments = SegmentWriter(settings.folder, header, settings.max_bytes)
-        self._prefix_keys, self._ledger = PrefixKeys(), LedgerSync(self._errors)
+        self._prefix_keys, self._ledger = PrefixKeys(), LedgerSync(header, self._errors)
+        self._adapters, self._sampling = Adapters(), SamplingChecker(header)
         self._checks, self._trigger = SingleRankChecks(header), DumpTrigger(header)
         self._last_step = 0
         if error := self._segments.start():
@@ -47,6 +50,8 @@ class Writer:
                 self._write_audit(message, feedback)
             elif isinstance(message, WeightsMessage):
                 self._write_after(message.step, message.record.encode(message.step))
+            elif isinstance(message, AdapterMessage):
+                self._prefix_keys.replace_adapter(message.adapter_id, self._adapters.load(message))
             elif isinstance(message, ErrorRecord):
                 self._errors.put(message)
         except Exception as error:
@@ -69,14 +74,15 @@ class Writer:
     def _write_step(self, message: StepMessage, feedback: Feedback) -> None:
         feedback.numbers_read = message.numbers.end
         feedback.vectors_read = message.vectors.end if message.vectors else 0
-        if message.step != self._last_step + 1:
+        if not (follows := message.step == self._last_step + 1):
             self._prefix_keys.miss_steps()
         try:
             if self._segments.needs_segment():
                 self._segments.open_segment(message.step, self._prefix_keys.snapshot())
         finally:  # the requests' histories must go on even when the disk does not
             data = message.numbers.within(self._numbers)
-            step, keys = assemble(message, data, self._prefix_keys)
+            step, keys, logits = assemble(message, data, self._prefix_keys, self._adapters)
+            step = replace(step, samples=self._sampling.on_step(step, message.batch.req_indices, logits, follows))
             self._last_step = message.step
             step = replace(step, audit=self._ledger.on_step(step, message, data, keys, self._prefix_keys))
             feedback.resend_block_tables = self._ledger.needs_snapshot

@@ -1,6 +1,7 @@
-"""The ledger of one KV cache group: for each slot, 20 bytes and a 4-byte hash for each layer."""
+"""The ledger of one KV cache group: for each slot, 21 bytes and a 4-byte hash for each layer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,29 @@ from numpy.typing import NDArray
 from tapreport.tap.format.audit import AuditCounts, Event
 from tapreport.tap.format.hashing import mix
 from tapreport.tap.format.records import Step
-from tapreport.tap.format.types import Hashes, Ints
+from tapreport.tap.format.types import Flags, Floats, Hashes, Ints
 from tapreport.tap.messages.audit import HashColumn
 from tapreport.tap.messages.block_tables import BlockTables, CacheRows
 
 Words = NDArray[np.int32]
-_SLOT = np.dtype([("key", "<u8"), ("pos", "<i4"), ("seen", "<u4"), ("weights", "<u4")])  # seen 0: nothing is known
+# `seen` is 0 if nothing is known.
+_SLOT = np.dtype([("key", "<u8"), ("pos", "<i4"), ("seen", "<u4"), ("weights", "<u4"), ("damaged", "?")])
 
 
 class KVBlockLedger:
-    def __init__(self, group: int, tables: BlockTables, columns: list[HashColumn], loads_blocks: bool) -> None:
+    def __init__(
+        self, group: int, tables: BlockTables, columns: list[HashColumn], loads_blocks: bool, holders: Words
+    ) -> None:
+        """`holders` counts each block's live requests. Groups that share a pool share it."""
         self._group, self._tables, self._columns, self._loads_blocks = group, tables, columns, loads_blocks
         self._spec = spec = tables.specs[group]
         self._block_size, blocks = spec.block_size, spec.num_blocks
         self._hashes = np.zeros((blocks * self._block_size, len(columns)), np.int32)
         self._slots = np.zeros(blocks * self._block_size, _SLOT)
         self._writers = np.full(blocks, None, object)  # the last request that wrote to each block
-        self._holders = np.zeros(blocks, np.int32)
+        self._damage: dict[int, Event] = {}  # by block: the last change that was found in it
+        self._holders = holders
+        self._null_is_finite = True
 
     def release(self, blocks: Ints) -> None:
         np.subtract.at(self._holders, blocks, 1)
@@ -52,6 +59,16 @@ class KVBlockLedger:
         for table in (self._hashes, self._slots):
             table[target * size :][:size] = table[source * size :][:size]
         self._writers[target] = self._writers[source]
+        if source in self._damage:
+            self._damage[target] = self._damage[source]
+
+    def were_written(self, slots: Ints, positions: Ints) -> Flags:
+        """Whether each slot holds, as far as is known, what a step of this run wrote there for that position."""
+        rows = self._slots[slots]
+        return np.asarray((slots >= 0) & (rows["seen"] > 0) & (rows["key"] != 0) & (rows["pos"] == positions))
+
+    def hashes_of(self, slots: Ints) -> Words:
+        return self._hashes[slots]
 
     def write(
         self, step: Step, req_indices: Ints, slots: Ints, keys: Hashes, hashes: Words, counts: AuditCounts
@@ -62,7 +79,7 @@ class KVBlockLedger:
             yield from self._misplaced(step, req_indices, slots, expected, np.flatnonzero(wrong))
         counts.slots += len(slots)
         real = np.flatnonzero(self._spec.is_real(slots // self._block_size) & (slots < len(self._slots)))
-        rows = np.empty(len(real), _SLOT)
+        rows = np.zeros(len(real), _SLOT)
         rows["key"] = keys[real]
         rows["pos"] = step.positions[real]
         rows["seen"] = step.step
@@ -91,6 +108,18 @@ class KVBlockLedger:
                 }
                 place = self._tables.reqs[req_index], int(positions[i]), step.step
                 yield Event(kind, *place, [], int(slots[i]), *self._writer_of(slots[i]), detail)
+        if len(damaged := slots[rows["damaged"] & (rows["seen"] > 0)]):
+            req, found_before = self._tables.reqs[req_index], self._damage[int(damaged[0]) // self._block_size]
+            yield replace(found_before, req=req, detail=found_before.detail | {"victims": [req]})
+
+    def check_null_block(self, first_slot: int, sums: Floats, step: int, counts: AuditCounts) -> Iterator[Event]:
+        """`sums` are [rows, layers]."""
+        counts.null_rows += len(sums)
+        if self._null_is_finite and (bad := ~np.isfinite(sums)).any():
+            self._null_is_finite, places = False, np.flatnonzero(bad.any(0))
+            names, row = [self._columns[place].checkpoint for place in places], int(bad[:, places[0]].argmax())
+            since = max(step + 1 - -(-self._block_size // len(sums)), 1)
+            yield Event("nonfinite", "", row, since, names, first_slot + row, detail={"null_block": True})
 
     def audit(self, rows: CacheRows, hashes: Words, step: int, counts: AuditCounts) -> list[Event]:
         """Compares rows as they were after step `step` with their stored hashes, and then stores the new ones."""
@@ -105,6 +134,8 @@ class KVBlockLedger:
                 changed[rows.req_indices[changed] == req_index] for req_index in np.unique(rows.req_indices[changed])
             )
             events = [self._changed(rows, hashes, differs, some, step) for some in by_request]
+            self._slots["damaged"][rows.slots[changed]] = True
+            self._slots["damaged"][rows.slots[~known]] = False
             self._slots["key"][rows.slots[~known]] = 0
             self._slots["pos"][rows.slots[~known]] = rows.positions[~known]
             self._hashes[rows.slots] = hashes
@@ -115,6 +146,17 @@ class KVBlockLedger:
 
     def _writer_of(self, slot: int) -> tuple[str | None, int]:
         return self._writers[slot // self._block_size], int(self._slots["pos"][slot])
+
+    def _readers_of(self, slots: Ints, positions: Ints) -> list[str]:
+        """The live requests that have one of these rows in their context."""
+        tables = self._tables
+        if (self._holders[slots // self._block_size] < 2).all():
+            return []
+        firsts = np.unique(slots // self._block_size, return_index=True)[1]
+        slots, positions = slots[firsts], positions[firsts]
+        req_indices = np.array(list(tables.req_id_to_index.values()))
+        live = tables.are_live(self._group, CacheRows(req_indices[:, None], positions, slots))
+        return [tables.reqs[req_index] for req_index in req_indices[live.any(1)]]
 
     def _holder_of(self, block: int, besides: tuple[int, int] = (-1, -1)) -> tuple[str | None, int | None]:
         """A live request that holds the block, and the block's first position in it."""
@@ -142,7 +184,10 @@ class KVBlockLedger:
             slot = int(slots[token])
             block, offset = divmod(slot, self._block_size)
             holder, pos = self._holder_of(block) if self._spec.is_real(block) else (None, None)
-            detail = {"expected": int(expected[token]), "rows": int(count)}
+            detail: dict[str, Any] = {"expected": int(expected[token]), "rows": int(count)}
+            if holder and pos is not None:
+                readers = self._readers_of(np.array([slot]), np.array([pos + offset]))
+                detail["victims"] = list(dict.fromkeys([step.req_of(token), holder, *readers]))
             place = step.req_of(token), int(step.positions[token]), step.step
             yield Event("bad_slot", *place, [], slot, holder, None if pos is None else pos + offset, detail)
 
@@ -152,7 +197,7 @@ class KVBlockLedger:
         slot, places = int(rows.slots[i]), np.flatnonzero(differs[i])
         column, now = self._columns[places[0]], hashes[i, places[0]]
         zeros = mix(np.zeros(column.width, np.uint64), np.arange(column.width) + column.first).sum(keepdims=True)
-        detail = {
+        detail: dict[str, Any] = {
             "rows": len(changed),
             "writer": self._writer_of(slot)[0],
             "zeroed": bool(zeros.view(np.int32)[0] == now),
@@ -164,4 +209,7 @@ class KVBlockLedger:
         since = min(int(self._slots["seen"][rows.slots[changed]].max()) + 1, step)
         names = [self._columns[place].checkpoint for place in places]
         req, pos = self._tables.reqs[rows.req_indices[i]], int(rows.positions[i])
-        return Event("kv_changed", req, pos, since, names, slot, *source, detail)
+        detail["victims"] = list(dict.fromkeys([req, *self._readers_of(rows.slots[changed], rows.positions[changed])]))
+        event = Event("kv_changed", req, pos, since, names, slot, *source, detail)
+        self._damage.update(dict.fromkeys((rows.slots[changed] // self._block_size).tolist(), event))
+        return event

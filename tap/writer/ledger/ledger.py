@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tapreport.tap.format.audit import AuditCounts, AuditRecord, Event
+from tapreport.tap.format.audit import AuditCounts, AuditRecord, CacheSpans, Event
 from tapreport.tap.format.prefix_keys import PrefixKeys
-from tapreport.tap.format.records import Step
+from tapreport.tap.format.records import Header, Step
 from tapreport.tap.format.types import Hashes
 from tapreport.tap.messages.audit import AuditInputs, CacheLayout
 from tapreport.tap.messages.block_tables import BlockTables, BlockTableUpdates
@@ -14,6 +14,7 @@ from tapreport.tap.messages.ring import Bytes
 from tapreport.tap.messages.step import Batch, StepMessage
 
 from .kv_blocks import KVBlockLedger
+from .spans import SpanWriter
 from .sparse_plans import short_plans
 from .states import StateLedger
 
@@ -21,11 +22,23 @@ from .states import StateLedger
 class Ledger:
     """It must see every step from the one that brought its layout. After a gap, make a new one."""
 
-    def __init__(self, layout: CacheLayout) -> None:
+    def __init__(self, layout: CacheLayout, header: Header) -> None:
         self._tables = tables = BlockTables(layout.specs, layout.max_num_reqs)
         arguments = {g: (g, tables, layout.columns[g], layout.loads_blocks) for g in layout.specs}
-        self._kv_blocks = {g: KVBlockLedger(*arguments[g]) for g, spec in layout.specs.items() if not spec.recurrent}
+        blocks = max((spec.num_blocks for spec in layout.specs.values()), default=0)
+        pool = np.zeros(blocks, np.int32)
+        self._kv_blocks = {
+            group: KVBlockLedger(*arguments[group], pool if layout.shared_pool else pool.copy())
+            for group, spec in layout.specs.items()
+            if not spec.recurrent
+        }
         self._states = {g: StateLedger(*arguments[g]) for g, spec in layout.specs.items() if spec.recurrent}
+        places = {checkpoint.name: place for place, checkpoint in enumerate(header.checkpoints)}
+        self._spans = {
+            group: SpanWriter(group, tables, kv_blocks, [places[each.checkpoint] for each in layout.columns[group]])
+            for group, kv_blocks in self._kv_blocks.items()
+            if layout.loads_blocks
+        }
         self._reported: dict[str, set[str]] = {}
 
     def on_step(
@@ -36,10 +49,14 @@ class Ledger:
         assert inputs is not None
         if inputs.block_tables.keys() != self._tables.specs.keys():
             raise ValueError("the step's cache writes were not recorded")
-        counts = AuditCounts(waiting=inputs.waiting, unaudited=inputs.unaudited)
+        counts = AuditCounts(waiting=inputs.waiting, unaudited=inputs.unaudited, unspanned=inputs.unspanned)
         if prefix_keys.inexact:
             keys = keys * np.array([req not in prefix_keys.inexact for req in step.reqs])[step.token_to_req]
+        # The host counts drafts that were rejected since, and the step's window starts that much earlier.
+        ends = self._tables.ends
+        ends[batch.req_indices] = np.minimum(ends[batch.req_indices], step.device_computed)
         events = self._apply(inputs.updates, step, is_snapshot=inputs.layout is not None)
+        spans: list[CacheSpans] = []
         hits = {
             new.req: prefix_keys.exact_keys(new.req, new.cached)
             for new in step.admitted
@@ -52,6 +69,13 @@ class Ledger:
             events += kv_blocks.write(step, batch.req_indices[step.token_to_req], slots, keys, hashes, counts)
             for req, earlier in hits.items():  # after the writes: a hit may be on blocks of this same step
                 events += kv_blocks.check_hit(index_of[req], earlier, step, counts)
+            if group in self._spans:
+                sums = inputs.written_sums[group].array(data)[: len(keys)]
+                spans += self._spans[group].written(step, batch.req_indices[step.token_to_req], slots, keys, sums)
+        for group, (rows, *read) in inputs.loaded.items():
+            spans += self._spans[group].loaded(rows, read[0].array(data), read[1].array(data), prefix_keys)
+        for group, (first_slot, null_sums) in inputs.null_sums.items():
+            events += self._kv_blocks[group].check_null_block(first_slot, null_sums.array(data), step.step, counts)
         for group, states in self._states.items():
             before, after = (slots[group].array(data) for slots in (inputs.states_before, inputs.states_after))
             before, after = (hashes.reshape(len(step.reqs), -1, hashes.shape[1]) for hashes in (before, after))
@@ -65,7 +89,7 @@ class Ledger:
         events += self._audit(step.step, inputs, data, counts)
         events += short_plans(step, message.tensors.attention_plans, data, counts)
         self._tables.ends[batch.req_indices] = batch.num_computed_tokens + batch.num_scheduled_tokens
-        return AuditRecord(step.step, counts, self._unreported(events))
+        return AuditRecord(step.step, counts, self._unreported(events), spans)
 
     def on_final_audit(self, step: int, inputs: AuditInputs, data: Bytes) -> AuditRecord:
         """Between step `step` and the next."""
@@ -82,9 +106,11 @@ class Ledger:
         """A fault that persists is reported once for each request."""
         fresh = []
         for event in events:
-            if event.kind not in (reported := self._reported.setdefault(event.req, set())):
-                reported.add(event.kind)
+            reported = [self._reported.setdefault(req, set()) for req in event.victims or [event.req]]
+            if any(event.kind not in kinds for kinds in reported):
                 fresh.append(event)
+            for kinds in reported:
+                kinds.add(event.kind)
         return fresh
 
     def _apply(self, updates: BlockTableUpdates, step: Step, is_snapshot: bool) -> list[Event]:
@@ -137,7 +163,8 @@ class Ledger:
             if firsts[group] < ends[group]:
                 yield from kv_blocks.assign(req_index, firsts[group], ends[group], cached, step)
         for group, states in self._states.items():
-            states.forget_blocks(self._tables.blocks[group][req_index, firsts[group] : ends[group]].astype(np.int64))
+            blocks = self._tables.blocks[group][req_index, firsts[group] : ends[group]].astype(np.int64)
+            states.assign(blocks, self._tables.reqs[req_index])
 
     def _compare_tables(
         self, step: Step, batch: Batch, inputs: AuditInputs, data: Bytes, counts: AuditCounts

@@ -2,7 +2,7 @@
 
 from tapreport.tap.format.audit import AuditCounts, AuditRecord
 from tapreport.tap.format.prefix_keys import PrefixKeys
-from tapreport.tap.format.records import LOST_LEDGER, Step
+from tapreport.tap.format.records import LOST_LEDGER, Header, Step
 from tapreport.tap.format.types import Hashes
 from tapreport.tap.messages.audit import AuditInputs
 from tapreport.tap.messages.errors import ErrorQueue
@@ -13,8 +13,8 @@ from .ledger import Ledger
 
 
 class LedgerSync:
-    def __init__(self, errors: ErrorQueue) -> None:
-        self._errors = errors
+    def __init__(self, header: Header, errors: ErrorQueue) -> None:
+        self._header, self._errors = header, errors
         self._ledger: Ledger | None = None
         self._step = 0
         self.needs_snapshot = False
@@ -27,7 +27,7 @@ class LedgerSync:
             return None
         ledger, self._ledger = self._ledger if step.step == self._step + 1 else None, None
         try:
-            ledger = Ledger(inputs.layout) if inputs.layout else ledger
+            ledger = Ledger(inputs.layout, self._header) if inputs.layout else ledger
             if ledger:
                 audit = ledger.on_step(step, message, data, keys, prefix_keys)
                 self._ledger, self._step = ledger, step.step

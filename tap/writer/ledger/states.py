@@ -14,6 +14,7 @@ from tapreport.tap.messages.step import Batch
 from .kv_blocks import Words
 
 _BLOCK = np.dtype([("key", "<u8"), ("end", "<i8"), ("step", "<i8"), ("weights", "<i8")])  # end 0: nothing is known
+_UNKNOWN = np.iinfo(np.int64).max
 
 
 class StateLedger:
@@ -28,13 +29,20 @@ class StateLedger:
         self._blocks = np.zeros(blocks, _BLOCK)
         self._block_hashes = np.zeros((blocks, len(columns)), np.int32)
         self._writers = np.full(blocks, None, object)
+        self._reached = np.full(blocks, _UNKNOWN)  # the most tokens that a state written to the block can stand for
 
     def forget_request(self, req_index: int) -> None:
         self._counts[req_index] = 0
 
     def forget_blocks(self, blocks: Ints | int) -> None:
         if len(self._blocks):
-            self._blocks["end"][blocks] = 0
+            self._blocks["end"][blocks], self._reached[blocks] = 0, _UNKNOWN
+
+    def assign(self, blocks: Ints, req: str) -> None:
+        """The request is to write its states to these blocks."""
+        if len(self._blocks):
+            self.forget_blocks(blocks)
+            self._reached[blocks], self._writers[blocks] = 0, req
 
     def check(self, step: Step, batch: Batch, found: Words, counts: AuditCounts) -> Iterator[Event]:
         """`found` is [requests, layers]: the states that the step started from."""
@@ -65,6 +73,11 @@ class StateLedger:
             if len(self._blocks)
             else -1
         )
+        if self._spec.is_real(block) and self._reached[block] < len(keys):
+            counts.hits += 1
+            place = self._tables.reqs[req_index], len(keys), step.step, self._names(np.arange(len(self._columns)))
+            yield Event("state_changed", *place, detail={"unwritten": True, "writer": self._writers[block]})
+            return
         if not self._spec.is_real(block) or self._blocks["end"][block] != len(keys):
             counts.foreign += 1
             return
@@ -87,7 +100,11 @@ class StateLedger:
         self._left[req_indices], self._steps[req_indices] = left, step.step
         self._ends[req_indices] = ends - batch.num_logits + 1
         self._counts[req_indices] = np.maximum(batch.num_logits, 1)
-        if len(self._blocks):  # a step without drafts that ends a block leaves it as it will stay
+        if len(self._blocks):
+            touched = self._tables.slots(self._group, req_indices[step.token_to_req], step.positions)
+            blocks = touched[touched >= 0] // self._spec.block_size
+            self._reached[blocks] = np.maximum(self._reached[blocks], ends[step.token_to_req[touched >= 0]])
+            # A step without drafts that ends a block leaves it as it will stay.
             done = np.flatnonzero((ends % self._spec.block_size == 0) & (batch.num_logits == 1))
             blocks = self._tables.slots(self._group, req_indices[done], ends[done] - 1) // self._spec.block_size
             for request, block in zip(

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tapreport.tap.format.fingerprints import RAW
+from tapreport.tap.format.scores import SCORE_WORDS
 from tapreport.tap.kernels import cpu, gpu, plain
 from tapreport.tap.kernels.descs import (
     STATES,
@@ -113,6 +114,36 @@ def test_a_table_of_caches_with_slots_in_and_out_of_range(kernels, data, dtype, 
 
 
 @pytest.mark.parametrize("kernels", [*KERNELS, plain])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_cache_row_s_sum_is_its_sketch_s_first_unless_it_is_not_finite(kernels, dtype):
+    numbers = torch.randn(2, 3, 2, 700, generator=torch.Generator().manual_seed(0))
+    numbers[1, 1, 1, 650] = torch.nan
+    view, out = numbers.to(dtype).to(DEVICES[kernels]), torch.ones(8, device=DEVICES[kernels])
+    table = DescTable([view], [TensorDesc(*geometry_of_cache(view), first=9, hash_column=1)])
+    kernels.sum_cache(table, torch.tensor([2, -1, 4, 6], device=view.device), out.view(torch.uint8), 0, 2)
+    whole = plain.fingerprint(view[0, 2].reshape(1, -1).cpu(), 9).numpy().view(RAW)[0, 0]
+    assert out[1::2].tolist() == pytest.approx([whole["sums"][0] * whole["peak"], 0, np.nan, 0], 1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize("kernels", [*KERNELS, plain])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_token_s_scores_are_those_of_a_softmax(kernels, dtype):
+    padded = 3 * torch.randn(3, 5100, generator=torch.Generator().manual_seed(0)).to(dtype)
+    padded[:, 7] = -torch.inf
+    device, exact = DEVICES[kernels], padded[:, :5000].double()
+    tokens, plan = torch.tensor([[4999, 5000], [7, 12]]), torch.tensor([[0, 0.5], [2, 1], [1, 1]])
+    out = torch.empty(3, SCORE_WORDS, device=device)
+    kernels.score_tokens(padded.to(device)[:, :5000], tokens.to(device), plan.to(device), out)
+    token, logit, best, raw_sum, total, above, count = out.cpu().double().T
+    better = exact[0] > exact[0, 4999] + 1e-3
+    assert token.tolist() == [4999, 7, 5000]
+    assert logit.tolist() == pytest.approx([float(exact[0, 4999]), -np.inf, np.nan], nan_ok=True)
+    assert (best + raw_sum.log()).tolist() == pytest.approx(exact.logsumexp(1).tolist(), abs=1e-4)
+    assert float(above[0] / total[0]) == pytest.approx(float((exact[0] / 0.5).softmax(0)[better].sum()), abs=1e-4)
+    assert count[:2].tolist() == [better.sum(), 4999]
+
+
+@pytest.mark.parametrize("kernels", [*KERNELS, plain])
 def test_nothing_is_written_for_another_batch_or_past_the_room(kernels):
     tensor = torch.ones(4, 8, device=DEVICES[kernels])
     other, cramped = outputs(tensor.device, [0, 1], 5), outputs(tensor.device, [0, 1], 4, room=31)
@@ -128,7 +159,8 @@ import torch, triton
 from triton.backends.compiler import GPUTarget
 from tapreport.tap.kernels import gpu
 every = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int32]
-for kernel, dtypes in ((gpu.fingerprint_one, every), (gpu.fingerprint_many, every[:1]), (gpu.hash_many, every[:1])):
+others = gpu.fingerprint_many, gpu.hash_many, gpu.sum_many, gpu.score_rows
+for kernel, dtypes in ((gpu.fingerprint_one, every), *((each, every[:1]) for each in others)):
     for dtype in dtypes:
         constants = {name: value for name, value in gpu.constants(dtype).items() if name in kernel.arg_names}
         signature = {p.name: "constexpr" if p.is_constexpr else p.annotation for p in kernel.params}
@@ -137,4 +169,4 @@ for kernel, dtypes in ((gpu.fingerprint_one, every), (gpu.fingerprint_many, ever
         print(built.asm["cubin"][:4] == b"\\x7fELF" and ".target sm_90" in built.asm["ptx"])
 """
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split() == ["True"] * 7
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split() == ["True"] * 9
