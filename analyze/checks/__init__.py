@@ -2,9 +2,10 @@
 
 from tapreport.tap.format.records import Step
 
+from .adapters import AdapterCheck
 from .base import Check
 from .blind_spots import BlindSpotCheck
-from .cache import CacheCheck
+from .cache import CacheCheck, LoadCheck
 from .continuity import FedTokenCheck, PositionCheck
 from .counters import CounterCheck
 from .frozen import FrozenCheck
@@ -12,6 +13,7 @@ from .live_weights import LiveWeightsCheck
 from .nonfinite import NonFiniteCheck
 from .ranks import RankCheck
 from .sampler import SamplerCheck
+from .seeds import SeedCheck
 from .twins import TwinCheck
 
 CHECKS: list[type[Check[Step]]] = [
@@ -20,9 +22,12 @@ CHECKS: list[type[Check[Step]]] = [
     PositionCheck,
     FedTokenCheck,
     CacheCheck,
+    LoadCheck,
+    AdapterCheck,
     NonFiniteCheck,
     FrozenCheck,
     SamplerCheck,
+    SeedCheck,
     RankCheck,
     LiveWeightsCheck,
     BlindSpotCheck,

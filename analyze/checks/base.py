@@ -1,5 +1,6 @@
 """What every check is given, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from typing import Any, Generic, TypeVar
@@ -16,9 +17,8 @@ from tapreport.analyze.result.kinds import advice_for
 from tapreport.analyze.result.store import ResultStore
 from tapreport.tap.format.audit import AuditRecord, Event
 from tapreport.tap.format.records import Header, Step
-from tapreport.tap.format.types import Flags, Floats
+from tapreport.tap.format.types import Flags
 from tapreport.tap.format.weights import WeightsRecord
-from tapreport.tap.noise.bounds import Noise
 
 R = TypeVar("R", bound=Record)
 
@@ -31,6 +31,7 @@ class Context(Generic[R]):
     req: str = ""
     all_pairs: bool = False
     heat: HeatMap | None = None  # with `--html`: a check that measures rows draws on it, in `order`
+    other_runs: Sequence[Run] = ()
 
     @cached_property
     def order(self) -> CheckpointOrder:
@@ -40,13 +41,6 @@ class Context(Generic[R]):
     def engine(self) -> str:
         """Whose flags the advice names. A tap that does not say is from vLLM."""
         return (self.run.header and self.run.header.engine_name) or "vllm"
-
-    def draw(self, pos: int, distance: Floats, noise: Noise, lockstep: bool) -> None:
-        """Puts one comparison on the heat map, against the bounds that judge it."""
-        if self.heat:
-            bounds = np.full(len(distance), noise.gross)
-            bounds[(distance > 0).argmax()] = noise.first_bound(lockstep)
-            self.heat.add(pos, distance, bounds)
 
     def draw_identical(self, pos: int, steps: dict[int, Step], row: int) -> None:
         """Puts a row on the heat map that has the same bits as what it was compared with."""
@@ -112,6 +106,10 @@ class Check(Generic[R]):
     def finish(self) -> None:
         """Called once, when every replica has been read."""
 
+    def caveat(self) -> str | None:
+        """What the headline must say even of a clean run."""
+        return None
+
     def coverage(self) -> list[Coverage]:
         raise NotImplementedError
 
@@ -142,5 +140,10 @@ def deeper(header: Header) -> str | None:
 
 
 def finding_of(event: Event, title: str, message: str, **fields: Any) -> Finding:
-    where: dict[str, Any] = {"step": event.since, "req": event.req, "pos": event.pos, "other_req": event.other_req}
+    where: dict[str, Any] = {
+        "step": event.since,
+        "req": event.req or None,
+        "pos": event.pos,
+        "other_req": event.other_req,
+    }
     return Finding(event.kind, "fault" if event.is_fault else "note", title, message, **(where | fields))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tapreport.analyze.reader.reply import Reply
 from tapreport.tap.format.step_range import StepRange
 
 
@@ -13,3 +14,4 @@ class Query:
     all_pairs: bool = False
     tokenizer: str | None = None
     charts: bool = False
+    reply: Reply | None = None

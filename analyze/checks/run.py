@@ -1,4 +1,4 @@
-"""`tapreport DIR`: runs every check over one run of a tap, in one pass."""
+"""`tapreport DIR`: runs every check over a run, in one pass."""
 
 import json
 from collections.abc import Sequence
@@ -11,15 +11,16 @@ from tapreport.analyze import checks
 from tapreport.analyze.reader.checkpoints import CheckpointOrder
 from tapreport.analyze.reader.foreign import ForeignFormat
 from tapreport.analyze.reader.gaps import file_notes
+from tapreport.analyze.reader.missing_request import no_such_request
 from tapreport.analyze.reader.run_reader import RunReader
-from tapreport.analyze.reader.runs import Tap, open_tap
+from tapreport.analyze.reader.runs import Run, Tap, open_tap
 from tapreport.analyze.reader.stream import BetweenSteps
 from tapreport.analyze.reader.timelines import store_tokens
 from tapreport.analyze.reader.tokenizer import find_decoder
 from tapreport.analyze.result.charts import HeatMap
 from tapreport.analyze.result.errors import HiddenHeaderError
 from tapreport.analyze.result.finding import Coverage, Finding
-from tapreport.analyze.result.phrases import steps_named
+from tapreport.analyze.result.phrases import listed, steps_named
 from tapreport.analyze.result.result import Result
 from tapreport.analyze.result.store import ResultStore
 from tapreport.analyze.result.timelines import Decode, Timelines
@@ -27,6 +28,8 @@ from tapreport.tap.format.audit import AuditRecord
 
 from .base import Check, Context
 from .query import Query
+from .response import UNSEEN, Decoders, ResponseCheck
+from .run_choice import choose_runs, worst_of
 from .summary import StepSpan, report_result
 
 _HEAT_CAPTION = "Twins against each other, ranks against each other, and non-finite values."
@@ -41,12 +44,26 @@ class CheckedFormat(ForeignFormat, Protocol):
 
 def build_report(path: Path, query: Query, formats: Sequence[CheckedFormat] = ()) -> Result:
     try:
-        return _read(open_tap(path, formats), query)
+        return _read_runs(path, open_tap(path, formats), query)
     except HiddenHeaderError:
-        return _read(open_tap(path, formats, thorough=True), query)
+        return _read_runs(path, open_tap(path, formats, thorough=True), query)
 
 
-def _read(tap: Tap, query: Query) -> Result:
+def _read_runs(path: Path, tap: Tap, query: Query) -> Result:
+    if not (runs := choose_runs(tap, query)):
+        return _read(tap, None, query, ResultStore())
+    stores = {run.id: ResultStore() for run in runs}
+    results = {run.id: _read(tap, run, query, stores[run.id]) for run in runs}
+    if query.req:
+        results = {run: result for run, result in results.items() if any(stores[run].requests(query.req))}
+    if not results:
+        raise no_such_request(
+            query.req, path, query.steps, (r for store in stores.values() for r in store.requests(""))
+        )
+    return worst_of(results, runs)
+
+
+def _read(tap: Tap, run: Run | None, query: Query, store: ResultStore) -> Result:
     def on_between_steps(rank: int, record: BetweenSteps) -> None:
         for check in running:
             if isinstance(record, AuditRecord):
@@ -54,8 +71,7 @@ def _read(tap: Tap, query: Query) -> Result:
             else:
                 check.on_weights(rank, record)
 
-    store, span, steps = ResultStore(), StepSpan(), query.steps
-    run = tap.choose(query.run)
+    span, steps = StepSpan(), query.steps
     timelines = Timelines(store, query.req, find_decoder(run.header if run else None, query.tokenizer))
     if run is None:
         for note in file_notes(tap, run):
@@ -64,7 +80,7 @@ def _read(tap: Tap, query: Query) -> Result:
     read_from = steps.first and steps.first - 1  # the step before warms up the checks
     reader = RunReader(tap, run, store, steps, read_from, on_between_steps=on_between_steps, draws=query.charts)
     heat = HeatMap(CheckpointOrder(run.headers).checkpoints, _HEAT_CAPTION) if query.charts else None
-    context = Context(run, reader.streams, store, query.req, query.all_pairs, heat)
+    context = Context(run, reader.streams, store, query.req, query.all_pairs, heat, reader.other_runs)
     running = [check(context) for check in (cast(CheckedFormat, run.foreign).checks if run.foreign else checks.CHECKS)]
     for group in reader:
         if group.step not in steps:
@@ -81,9 +97,18 @@ def _read(tap: Tap, query: Query) -> Result:
     for warning in dict.fromkeys(warning for header in run.headers.values() for warning in header.warnings):
         store.add_finding(Finding("recorder_warning", "note", "the recorder warned", f"{warning}."))
     store.edit_paired_findings(partial(_with_first_difference, store, timelines.decode))
-    coverage = [each for check in running for each in check.coverage()] + _left_out(query, reader.goes_on)
-    result = report_result(query, run, reader.other_runs, span, coverage, store, timelines)
+    coverage = [each for check in running for each in check.coverage()] + _response(run, query, store)
+    coverage += _left_out(query, reader.goes_on) + _removed(run, query, store)
+    caveats = list(dict.fromkeys(filter(None, (check.caveat() for check in running))))
+    result = report_result(query, run, reader.other_runs, span, coverage, store, timelines, caveats)
     return replace(result, heat=heat, strip=reader.strip)
+
+
+def _response(run: Run, query: Query, store: ResultStore) -> list[Coverage]:
+    if query.reply is None:
+        return [UNSEEN]
+    full, plain = (find_decoder(run.header, query.tokenizer, skip_special) for skip_special in (False, True))
+    return ResponseCheck(query.reply, store, Decoders(full, plain) if full and plain else None).run()
 
 
 def _with_first_difference(store: ResultStore, decode: Decode | None, finding: Finding) -> Finding:
@@ -92,8 +117,8 @@ def _with_first_difference(store: ResultStore, decode: Decode | None, finding: F
         return finding
     pos, *tokens = found
     mine, theirs = (json.dumps(decode([token]), ensure_ascii=False) if decode else token for token in tokens)
-    sentence = f" Their outputs first differ at position {pos + 1}: {finding.req} has {mine} against {theirs}."
-    return replace(finding, message=finding.message + sentence, evidence=finding.evidence | {"tokens_part_at": pos + 1})
+    sentence = f" Their outputs first differ at position {pos}: {finding.req} has {mine} against {theirs}."
+    return replace(finding, message=finding.message + sentence, evidence=finding.evidence | {"tokens_part_at": pos})
 
 
 def _left_out(query: Query, goes_on: bool) -> list[Coverage]:
@@ -104,3 +129,19 @@ def _left_out(query: Query, goes_on: bool) -> list[Coverage]:
     if query.req:
         left.append(Coverage("requests", False, reason=f"--req left out those whose id lacks {query.req!r}"))
     return left
+
+
+def _removed(run: Run, query: Query, store: ResultStore) -> list[Coverage]:
+    """A tap that has wrapped is clean for the steps that it has, but not for a request that lost some of its own."""
+    if not (removed := sorted({stretch for rank in run.segments for stretch in run.removed(rank)})):
+        return []
+    gone = f"VLLM_TAP_MAX_MB removed {listed(steps_named(*stretch) for stretch in removed)}"
+    for req in store.requests(query.req) if query.req else ():
+        timeline = store.timeline(req)
+        steps = [token.step for token in timeline.tokens]
+        if timeline.prompt is None or any(first - 1 in steps for first, _ in removed):
+            message = f"{gone}, in which {req} may have run."
+            store.add_finding(
+                Finding("missing_steps", "note", "steps are missing", message, req=req, missing_evidence=True)
+            )
+    return [Coverage("steps", False, reason=gone)]

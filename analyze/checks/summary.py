@@ -1,8 +1,10 @@
 """What a report says of the run as a whole."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from tapreport.analyze.reader.runs import Run
@@ -17,7 +19,7 @@ from tapreport.tap.format.step_range import StepRange
 
 from .query import Query
 
-_LIMIT = "errors that are identical on every rank and request"
+_LIMIT = "finite values that are wrong in a request without a twin, or alike on every rank and twin"
 
 
 @dataclass
@@ -42,18 +44,22 @@ def report_result(
     checks: list[Coverage],
     store: ResultStore,
     timelines: Timelines,
+    caveats: Sequence[str] = (),
 ) -> Result:
     """Its findings, pairs and timelines are read from the store as they are rendered."""
     ran, notes = sum(check.ran for check in checks), store.count_findings()
     steps = "no steps" if span.first is None or span.last is None else steps_named(span.first, span.last)
     foreign_headers = run.foreign_headers if run else {}
+    is_decided = any(finding.decides for finding in islice(store, 1))
     return Result(
         store,
         checks,
-        if_clean=f"{count(ran, 'check')} found no fault in {count(span.count, 'step')}",
+        required=("response",) if query.reply else (),
+        if_clean=", but ".join([f"{count(ran, 'check')} found no fault in {count(span.count, 'step')}", *caveats]),
+        if_unchecked="nothing in the reply could be checked" if query.reply and ran else "nothing to check",
         hedge="no fault was found, but ",
         clean_place=count(notes, "note") if notes else "",
-        remarks=[] if ran or any(finding.decides for finding in store) else [_why_nothing(query, span)],
+        remarks=[f"{caveat}." for caveat in caveats] if is_decided else [] if ran else [_why_nothing(query, span)],
         limit=_LIMIT + (": try `tapreport reference` or `diff`" if run and run.header else ""),
         facts={f"run {run.id}": f"{run.summary} · {steps}"} if run else {},
         details=[f"rank {rank}: {json.dumps(own) if own else 'no header'}" for rank, own in foreign_headers.items()],
@@ -72,8 +78,6 @@ def report_result(
 
 
 def _why_nothing(query: Query, span: StepSpan) -> str:
-    if span.count and query.req:
-        return f"No request id contains {query.req!r}."
     if span.count:
         return "Its steps hold no rows."
     if query.steps != StepRange():

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from tapreport.analyze.reader.unshard import MergedFingerprints
 from tapreport.tap.format import roles
+from tapreport.tap.format.fingerprints import Cells
 from tapreport.tap.format.hashing import GAMMA
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.types import Flags, Hashes, Ints
@@ -53,7 +53,7 @@ class Alignment:
         """The bad run's."""
         return np.asarray(self.bad.rows[self.bad_rows])
 
-    def cells(self, pairs: slice | Ints, indices: slice = slice(None)) -> tuple[MergedFingerprints, MergedFingerprints]:
+    def cells(self, pairs: slice | Ints, indices: slice = slice(None)) -> tuple[Cells, Cells]:
         """The good run's and the bad run's, [pairs, checkpoints]."""
         good, bad = (
             side.cells[rows[pairs, None], [side.shard_map.indices[each.name] for each in self.checkpoints[indices]]]

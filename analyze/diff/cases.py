@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapreport.analyze.reader.unshard import MergedFingerprints
-from tapreport.tap.format.fingerprints import SUMS
+from tapreport.tap.format.fingerprints import SUMS, Cells
 from tapreport.tap.format.types import Floats, Ints
 from tapreport.tap.noise.divergence import Divergence
 from tapreport.tap.noise.floor import STORAGE_ERROR
@@ -89,10 +88,10 @@ def _nearest(rows: Ints, row: int) -> Ints:
     return rows[np.argsort(np.abs(rows - row), kind="stable")[:_MOST_OTHERS]]
 
 
-def _sketches(cells: MergedFingerprints) -> Floats:
+def _sketches(cells: Cells) -> Floats:
     return np.asarray(cells["sums"].astype(np.float64) / np.sqrt(SUMS))
 
 
-def _side(cells: MergedFingerprints) -> Side:
+def _side(cells: Cells) -> Side:
     norms, peaks = cells["norm"].astype(np.float64), cells["peak"].astype(np.float64)
     return Side(_sketches(cells), norms, peaks, cells["nonfinite"].astype(np.int64))

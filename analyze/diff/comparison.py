@@ -8,7 +8,8 @@ import numpy as np
 from tapreport.tap.format.types import Flags, Matrix
 from tapreport.tap.noise.distance import Distances
 from tapreport.tap.noise.divergence import Divergence, DivergenceDetector
-from tapreport.tap.noise.floor import Floor, Precision
+from tapreport.tap.noise.floor import ComparedRows, Floor
+from tapreport.tap.noise.precision import Precision
 
 from .align import Alignment
 from .layouts import feeds, other_layouts
@@ -32,11 +33,10 @@ class RunComparison:
         precision, distances = Precision.of(*headers), estimate_distances(pairs)
         vectors = Vectors(pairs.good), Vectors(pairs.bad)
         sharpen(distances, pairs, *vectors)
-        routed = precision.after_a_router(checkpoints)
+        compared = ComparedRows(rows["req"], rows["pos"], rows["token"], rows["decode"], np.zeros(len(rows), bool))
 
         def judged(kept: Distances, layouts: list[str]) -> RunComparison:
-            floor = Floor.of(kept, checkpoints, rows["pos"], precision, gap)
-            detector = DivergenceDetector(floor, rows["req"], rows["pos"], rows["token"], rows["decode"], routed)
+            detector = DivergenceDetector(Floor.of(kept, checkpoints, compared, precision, gap))
             return cls(pairs, precision, kept, detector, layouts, vectors)
 
         whole = judged(distances, [])
@@ -58,8 +58,7 @@ class RunComparison:
     @cached_property
     def downstream(self) -> Flags:
         """The pairs that a divergence accounts for."""
-        none = np.zeros(len(self.pairs.rows), bool)
-        return np.asarray(np.any([none, *map(self.detector.follows, self.divergences)], 0))
+        return self.detector.accounted_for(self.divergences)
 
     def bounds(self, multiple: float) -> Matrix:
         """That multiple of the floor, which is kept from rising with a fault. Ids have no bound."""

@@ -11,6 +11,7 @@ from tapreport.analyze.result.phrases import count, listed, percent
 from tapreport.analyze.result.timelines import Decode
 
 from .comparison import RunComparison
+from .logprobs import LogprobDiff
 from .recording import Recording
 from .sampler import SamplerDiff
 from .settings import Setting, differing_settings, quantization
@@ -24,6 +25,8 @@ class Diff:
     checks: list[Coverage]
     settings: list[Setting]
     decode: Decode | None
+    logprob_diff: LogprobDiff
+    caveat: str = ""  # what the headline adds if it is clean
 
     @classmethod
     def of(cls, comparison: RunComparison, kind: str, decode: Decode | None, unpaired: str) -> Self:
@@ -35,15 +38,15 @@ class Diff:
         ]
         findings = sorted(findings + sampler.findings(), key=lambda finding: finding.pos or 0)
         findings += [*flip_notes(comparison), *_both_nonfinite(comparison), *_own_notes(bad), *_own_notes(good)]
-        checks = [_compared(comparison), sampler.coverage(), *_left_out(comparison, unpaired), *_too_faint(comparison)]
-        result = cls(comparison, [], checks, differing_settings(good.header, bad.header), decode).with_findings(
-            findings
-        )
+        logprobs, settings = LogprobDiff.of(comparison, sampler.moved), differing_settings(good.header, bad.header)
+        checks = [_compared(comparison), logprobs.coverage(), *_left_out(comparison, unpaired), *_too_faint(comparison)]
+        result = cls(comparison, by_severity(findings), checks, settings, decode, logprobs)
         kinds = [quantization(side.header) or "no quantization" for side in (bad, good)]
         if kinds[0] == kinds[1]:
             return result
         why = f"Quantizing looks like a fault, and {bad.label} has {kinds[0]} where {good.label} has {kinds[1]}."
-        note = Finding("quantised", "note", "the two are not quantized alike", why, missing_evidence=True)
+        advice = "`tapreport diff --max-logprob-diff X` judges them by their logprobs"
+        note = Finding("quantised", "note", "the two are not quantized alike", why, next=advice, missing_evidence=True)
         return result.with_findings([note, *(doubted(finding, why) for finding in result.findings)])
 
     def with_findings(self, findings: list[Finding]) -> Self:
@@ -118,7 +121,7 @@ def _too_faint(comparison: RunComparison) -> list[Coverage]:
         )
     if precision.flips_routes:
         reasons.append(
-            "after an MoE router, a fault in a few rows passes for a flipped route: float32 tells them apart"
+            "after an MoE router, a faint fault in a few rows passes for a flipped route: float32 tells them apart"
         )
     return [Coverage("faint faults", False, reason=reason) for reason in reasons]
 

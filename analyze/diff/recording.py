@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ from numpy.typing import NDArray
 
 from tapreport.analyze.reader.aligned_step import AlignedStep
 from tapreport.analyze.reader.foreign import ForeignFormat
+from tapreport.analyze.reader.missing_request import no_such_request
 from tapreport.analyze.reader.run_reader import RunReader
 from tapreport.analyze.reader.runs import Run, Tap, open_tap
 from tapreport.analyze.reader.stream import RankStream, StepGroup
 from tapreport.analyze.reader.timelines import store_tokens
-from tapreport.analyze.reader.unshard import MERGED, MergedFingerprints, ShardMap, fingerprints_of
+from tapreport.analyze.reader.unshard import ShardMap
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.store import ResultStore
+from tapreport.tap.format.fingerprints import CELL, Cells
 from tapreport.tap.format.records import Header, NewRequest, Step
 from tapreport.tap.format.step_range import StepRange
 
@@ -25,7 +28,9 @@ from tapreport.tap.format.step_range import StepRange
 # `view`, for each TP rank whose copy of it differs from the first's. Without a sampled token, `sampled` is -1.
 _WHERE = [(name, "<i8") for name in ("req", "pos", "token", "step", "index", "rank", "view", "weights")]
 _SAMPLED = [("sampled", "<i8"), ("argmax", "<i8"), ("runner_up", "<i8"), ("gap", "<f8"), ("logit_gap_to_best", "<f8")]
-ROW = np.dtype([("key", "<u8"), ("digest", "<u8"), ("decode", "?"), *_WHERE, *_SAMPLED])
+_LOGPROBS = [(name, "<f4") for name in ("logprob", "tempered", "returned")]  # NaN where it has none
+# `key` is for pairing, which may change it. `own_key` is as recorded.
+ROW = np.dtype([("key", "<u8"), ("own_key", "<u8"), ("digest", "<u8"), ("decode", "?"), *_WHERE, *_SAMPLED, *_LOGPROBS])
 Rows = NDArray[Any]
 
 
@@ -65,9 +70,7 @@ class Recording:
             self._spool.flush()
             self.rows = np.concatenate(self._chunks)
             shape = len(self.rows), len(self.shard_map.checkpoints)
-            self.cells: MergedFingerprints = (
-                np.memmap(self._spool, MERGED, "r", shape=shape) if all(shape) else np.zeros(shape, MERGED)
-            )
+            self.cells: Cells = np.memmap(self._spool, CELL, "r", shape=shape) if all(shape) else np.zeros(shape, CELL)
         self._chunks.clear()
 
     def req_of(self, row: int) -> str:
@@ -83,13 +86,13 @@ class Recording:
         owners = self.shard_map.shard_owners(self.ranks_of(row), int(self.rows["view"][row]))
         return owners.get(self.shard_map.indices[name], [])
 
-    def shards(self, row: int, name: str) -> MergedFingerprints:
+    def shards(self, row: int, name: str) -> Cells:
         """A row's checkpoint as its ranks recorded it, read again from their files."""
         step, index, found = int(self.rows["step"][row]), self.rows["index"][row], []
         for rank, column in self.shard_owners(row, name):
             records: RankStream[Step] = RankStream(self.run.segments[rank], StepRange(step, step), skim=False)
-            found += [fingerprints_of(record)[index, column] for record, _ in records]
-        return np.array(found, MERGED)
+            found += [record.fingerprints.cells()[index, column] for record, _ in records]
+        return np.array(found, CELL)
 
     def _read(self, group: StepGroup[Step], watch: Callable[[Step], object] | None) -> None:
         store_tokens(self.store, group)
@@ -101,7 +104,7 @@ class Recording:
             self._add(group)
 
     def _add(self, group: StepGroup[Step]) -> None:
-        steps = AlignedStep.of(group.records).steps
+        steps = AlignedStep.of(group).steps
         wanted = np.flatnonzero(
             np.array([self.source.req in req for req in group.first_rank.reqs])[group.first_rank.row_to_req]
         )
@@ -110,7 +113,10 @@ class Recording:
         for rank, step in steps.items():
             if step.dump:
                 self.dumps[step.step, rank] = self.run.segments[rank][0].path.parent / Path(step.dump).name
-        rows, own = self._describe(steps)[wanted], {rank: fingerprints_of(step)[wanted] for rank, step in steps.items()}
+        rows, own = (
+            self._describe(steps)[wanted],
+            {rank: step.fingerprints.cells()[wanted] for rank, step in steps.items()},
+        )
         seen = np.empty((0, len(rows)), np.uint64)
         for view, rank in sorted({self.shard_map.headers[r].coords.tp: r for r in reversed(steps)}.items()):
             cells = self.shard_map.whole(own, view)
@@ -126,7 +132,7 @@ class Recording:
             if self._numbers.setdefault(req, len(self.reqs)) == len(self.reqs):
                 self.reqs.append(req)
         rows, owners = np.zeros(len(lead.rows), ROW), lead.row_to_req
-        rows["key"] = lead.keys
+        rows["key"] = rows["own_key"] = lead.keys
         rows["step"] = lead.step
         rows["weights"] = lead.weight_version
         rows["index"] = range(len(rows))
@@ -135,11 +141,25 @@ class Recording:
         rows["pos"] = (lead.device_computed - lead.query_start_loc)[owners] + lead.rows
         rows["token"] = lead.tokens[lead.rows]
         rows["decode"], rows["sampled"], rows["argmax"] = ~lead.prefill[owners], -1, -1
+        rows["logprob"] = rows["tempered"] = rows["returned"] = np.nan
         if samples := next((step.samples for step in steps.values() if step.samples), None):
             _, mine, theirs = np.intersect1d(lead.rows, samples.row, return_indices=True)
-            for name, _ in _SAMPLED:
-                rows[name][mine] = getattr(samples, name)[theirs]
+            for name, _ in _SAMPLED + _LOGPROBS:
+                if (values := getattr(samples, name)) is not None:
+                    rows[name][mine] = values[theirs]
         return rows
+
+
+def recording_with_request(source: Source, label: str, watch: Callable[[Step], object] | None = None) -> Recording:
+    """Of the latest run that has a request for `source.req`, unless the source names a run."""
+    first = Recording(source, label, watch)
+    others = [] if source.run else [run for run in reversed(first.other_runs) if run.header]
+    known: list[str] = []
+    for each in chain([first], (Recording(replace(source, run=run.id), label, watch) for run in others)):
+        if not source.req or any(each.store.requests(source.req)):
+            return each
+        known += each.store.requests("")
+    raise no_such_request(source.req, source.path, StepRange(), known)
 
 
 def _choose_run(tap: Tap, source: Source) -> tuple[Run, Header]:

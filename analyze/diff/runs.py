@@ -4,26 +4,63 @@ from dataclasses import replace
 
 from tapreport.analyze.reader.tokenizer import find_decoder
 from tapreport.analyze.result.errors import InputError
-from tapreport.analyze.result.finding import Coverage
+from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import count
 from tapreport.analyze.result.weight_findings import weights_finding
 
+from .adapters import adapter_notes, match_adapters
 from .align import Alignment
 from .comparison import RunComparison
 from .judge import Diff
-from .recording import Recording, Source
+from .prompts import Prompts
+from .recording import Recording, Source, recording_with_request
 from .weights import diff_weights
 
 _UNPAIRED = "the good run has no row with their prefix: the outputs differ, or VLLM_TAP_ROWS or a cache hit left it out"
+_SETTLED = ("quantised", "unexplained", "run_mismatch")  # the last, where it is a note
 
 
-def diff_runs(good_source: Source, bad_source: Source, tokenizer: str | None = None) -> Diff:
-    good, bad = Recording(good_source, "the good run"), Recording(bad_source, "the bad run")
+def diff_runs(
+    good_source: Source, bad_source: Source, tokenizer: str | None = None, max_logprob_diff: float | None = None
+) -> Diff:
+    good, bad = Recording(good_source, "the good run"), recording_with_request(bad_source, "the bad run")
     if good.run.id == bad.run.id and good.other_runs and good_source.path.resolve() == bad_source.path.resolve():
         runs = ", ".join(run.id for run in [*good.other_runs, good.run])
         raise InputError(f"both sides are run {bad.run.id}: choose another with --good-run or --run. The runs: {runs}")
+    match_adapters(good, bad)
     comparison, decode = RunComparison.of(Alignment.of(good, bad)), find_decoder(bad.header, tokenizer)
-    return _with_weights(Diff.of(comparison, "run_mismatch", decode, _UNPAIRED))
+    result = Diff.of(comparison, "run_mismatch", decode, _UNPAIRED)
+    result = result.with_findings([*result.findings, *result.logprob_diff.temperatures(), *adapter_notes(comparison)])
+    if max_logprob_diff is not None:
+        result = _within(result, max_logprob_diff)
+    return _with_weights(_with_prompts(result))
+
+
+def _within(result: Diff, limit: float) -> Diff:
+    """The user's limit settles what the tap leaves open. It excuses no fault, and no evidence that is missing."""
+    logprobs = result.logprob_diff
+    if over := logprobs.beyond(limit):
+        return result.with_findings([*result.findings, *over])
+    if not len(logprobs.pairs):
+        note = Finding("logprob_mismatch", "note", "no logprob could be compared", f"{logprobs.coverage().reason}.")
+        return result.with_findings([*result.findings, replace(note, missing_evidence=True)])
+    settled = [replace(f, missing_evidence=False, victims=None) if f.kind in _SETTLED else f for f in result.findings]
+    if settled == result.findings:
+        return result
+    caveat = f", as far as logprobs go: they differ by at most {logprobs.sizes.max():.2g}, within {limit:g}"
+    return replace(result, caveat=caveat).with_findings(settled)
+
+
+def _with_prompts(result: Diff) -> Diff:
+    """Rows of a shared template say nothing of a request, so it is not clean unless some whole prompt was compared."""
+    good, bad = result.comparison.pairs.good, result.comparison.pairs.bad
+    sides = [Prompts.of(bad, good)] + ([] if bad.source.req else [Prompts.of(good, bad)])
+    if not (lonely := [side for side in sides if side.alone]) or not result.checks[0].ran:
+        return result
+    decides = len(sides[0].alone) == sides[0].total > 0 or bool(bad.source.req)
+    notes = [side.note(decides and side is sides[0]) for side in lonely]
+    caveat = f"{result.caveat}, but {' and '.join(side.summary for side in lonely)} had no partner"
+    return replace(result, caveat=caveat).with_findings([*result.findings, *notes])
 
 
 def _with_weights(result: Diff) -> Diff:

@@ -4,8 +4,8 @@ from tapreport.analyze.result.charts import HeatMap
 from tapreport.analyze.result.phrases import count
 from tapreport.analyze.result.result import Result, Table
 from tapreport.analyze.result.timelines import Timelines
-from tapreport.tap.noise.divergence import TOGETHER
 from tapreport.tap.noise.floor import STORAGE_ERROR
+from tapreport.tap.noise.limits import TOGETHER
 
 from .judge import Diff
 from .recording import Recording
@@ -21,7 +21,7 @@ def diff_result(diff: Diff, with_heat: bool = False) -> Result:
         diff.findings,
         diff.checks,
         required=("rows",),
-        if_clean=f"{bad.label} matches {good.label} in {count(pairs.covered, 'row')}",
+        if_clean=f"{bad.label} matches {good.label} in {count(pairs.covered, 'row')}{diff.caveat}",
         if_unchecked=f"nothing to compare: {diff.checks[0].reason}",
         hedge="no fault is certain, but ",
         facts={side.label: _summary(side) for side in (bad, good)},
@@ -29,7 +29,12 @@ def diff_result(diff: Diff, with_heat: bool = False) -> Result:
         timelines=Timelines(bad.store, bad.source.req, diff.decode),
         heat=_heat(diff) if with_heat else None,
         strip=bad.strip,
-        fields={"settings": diff.settings, "good": good.run.describe(), "bad": bad.run.describe()},
+        fields={
+            "settings": diff.settings,
+            "good": good.run.describe(),
+            "bad": bad.run.describe(),
+            "logprobs": diff.logprob_diff.to_json(),
+        },
     )
 
 

@@ -12,6 +12,7 @@ from tapreport.tap.format.types import Flags, Floats, Ints
 from tapreport.tap.noise.distance import Distances, relative
 
 from .align import Alignment
+from .measure import good_norms
 from .recording import Recording
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Vectors:
     def get(self, rows: Ints, name: str) -> Floats | None:
         """[rows, unsharded width], for rows of one step and view. None unless the dumps hold all of it."""
         recording, shards = self._recording, []
-        step, keys = int(recording.rows["step"][rows[0]]), recording.rows["key"][rows].tolist()
+        step, keys = int(recording.rows["step"][rows[0]]), recording.rows["own_key"][rows].tolist()
         wanted = [(recording.req_of(row), f"{key:016x}") for row, key in zip(rows, keys, strict=True)]
         if (recording.cells["parts"][rows, recording.shard_map.indices[name]] > 1).any():
             return None
@@ -62,7 +63,7 @@ class Vectors:
 
 def sharpen(distances: Distances, pairs: Alignment, good: Vectors, bad: Vectors) -> None:
     """Replaces estimates with exact figures, wherever both runs dumped a row."""
-    groups = defaultdict(list)
+    groups, usual = defaultdict(list), good_norms(pairs)
     differs = (distances.distance > 0).any(1)
     for pair in np.flatnonzero(good.dumped(pairs.good_rows) & bad.dumped(pairs.bad_rows) & differs).tolist():
         own, other = pairs.rows[pair], pairs.good.rows[pairs.good_rows[pair]]
@@ -78,6 +79,7 @@ def sharpen(distances: Distances, pairs: Alignment, good: Vectors, bad: Vectors)
             a, b = good.get(pairs.good_rows[group], checkpoint.name), bad.get(pairs.bad_rows[group], checkpoint.name)
             if a is not None and b is not None and a.shape == b.shape:
                 a, b = (np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (a, b))
-                figures = relative(*(np.linalg.norm(each, axis=1) for each in (b - a, a, b)))
+                error, *norms = (np.linalg.norm(each, axis=1) for each in (b - a, a, b))
+                figures = relative(error, norms[0], norms[1], usual[checkpoint_index])
                 distances.distance[group, checkpoint_index], distances.growth[group, checkpoint_index] = figures
                 distances.exact[group, checkpoint_index] = True

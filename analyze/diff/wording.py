@@ -5,19 +5,15 @@ from typing import Any
 import numpy as np
 
 from tapreport.analyze.result.finding import Finding
-from tapreport.analyze.result.phrases import agree_through, count, percent
+from tapreport.analyze.result.phrases import agree_through, count, percent, why_unproved
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.types import Ints
+from tapreport.tap.noise import limits
 from tapreport.tap.noise.divergence import Divergence
-from tapreport.tap.noise.floor import STORAGE_ERROR
 
 from .cases import pattern_of
 from .comparison import RunComparison
 from .patterns import Pattern
-
-_ELEVATED = 2  # times the floor
-_LIKE_A_FLIP = 0.15
-_TIES_IN_FLOAT32 = 2e-4  # of routers' choices, with room to spare: float32's rounding over the gap among 256 experts
 
 
 def located(comparison: RunComparison, pair: int, at: Checkpoint | None = None) -> dict[str, Any]:
@@ -30,12 +26,12 @@ def located(comparison: RunComparison, pair: int, at: Checkpoint | None = None) 
 
 def divergence_finding(comparison: RunComparison, divergence: Divergence, kind: str) -> Finding:
     pairs, first = comparison.pairs, int(divergence.pairs[0])
-    divergence = _at_its_route(comparison, divergence)
+    divergence = comparison.detector.at_its_choice(divergence, comparison.distances.distance)
     checkpoint_index, checkpoint = divergence.checkpoint_index, pairs.checkpoints[divergence.checkpoint_index]
     before = np.flatnonzero(comparison.compared[first, :checkpoint_index])
     last_good = pairs.checkpoints[before[-1]].name if len(before) else None
     size = float(comparison.distances.distance[first, checkpoint_index])
-    noise = float(comparison.detector.floor.noise[first, checkpoint_index]) + STORAGE_ERROR
+    noise = comparison.detector.noise_at(first, checkpoint_index)
     pattern, dumped = pattern_of(comparison, divergence)
     how = "hold other ids" if checkpoint.discrete else f"differ by {percent(size)}"
     how += f" (rounding here is {percent(noise)})" if np.isfinite(size) and not checkpoint.discrete else ""
@@ -45,15 +41,16 @@ def divergence_finding(comparison: RunComparison, divergence: Divergence, kind: 
         pattern.sentence if pattern else None,
         _extent(comparison, checkpoint_index, out),
         _one_copy(comparison, first, out),
+        None if divergence.certain else why_unproved(comparison.precision.moe, comparison.precision.quantized),
     ]
-    if checkpoint.discrete and _as_rare_as_ties(comparison, divergence):
+    if checkpoint.discrete and not comparison.precision.flips_routes and _as_rare_as_ties(comparison, divergence):
         message = f"{sentences[0]} So few are a near tie, and what follows from it is not judged."
         return Finding("route_flip", "note", "a row took other experts", message, last_good=last_good, **where)
-    partner = pairs.good_rows[first]
+    partner, verb = pairs.good_rows[first], "diverges" if divergence.certain else "differs"
     return Finding(
-        kind,
-        "fault",
-        f"{pairs.bad.label} diverges from {pairs.good.label} at {checkpoint.name}",
+        kind if divergence.certain else "unexplained",
+        "fault" if divergence.certain else "note",
+        f"{pairs.bad.label} {verb} from {pairs.good.label} at {checkpoint.name}",
         " ".join(filter(None, sentences)),
         last_good=last_good,
         other_req=pairs.good.req_of(partner) if pairs.good.header.engine_name not in (None, "transformers") else None,
@@ -66,48 +63,48 @@ def divergence_finding(comparison: RunComparison, divergence: Divergence, kind: 
             "other_step": int(pairs.good.rows["step"][partner]),
             "pattern": pattern and {"name": pattern.name, **pattern.facts},
         },
-        next=_next(comparison, first, pattern, dumped),
+        next=_next(comparison, first, pattern, dumped) if divergence.certain else settling_advice(comparison),
+        missing_evidence=not divergence.certain,
         **where,
     )
+
+
+def settling_advice(comparison: RunComparison) -> str:
+    sides = comparison.pairs.good, comparison.pairs.bad
+    ways = ["with VLLM_TAP=deep"] * any(side.header.level != "deep" for side in sides)
+    ways += ["in float32"] * (comparison.precision.dtype != "float32" and not comparison.precision.quantized)
+    return f"to settle it, record the same requests {' or '.join([*ways, 'with more tokens'])}, and compare again"
 
 
 def flip_notes(comparison: RunComparison) -> list[Finding]:
     """Rows that are far off where a flipped route can explain it."""
     distance, checkpoints = comparison.distances.distance, comparison.pairs.checkpoints
-    far = (distance > _LIKE_A_FLIP) & (comparison.detector.after_a_router | [each.discrete for each in checkpoints])
+    floor = comparison.detector.floor
+    far = (distance > limits.TOGETHER[limits.FEWEST_AFTER_A_FLIP] * floor.noise) & (floor.flippable | floor.discrete)
     if not len(rows := np.flatnonzero(far.any(1) & ~comparison.downstream)):
         return []
     first = int(rows[comparison.pairs.rows["pos"][rows].argmin()])
-    checkpoint = checkpoints[int(far[first].argmax())]
+    checkpoint = checkpoints[at := int(far[first].argmax())]
+    at = min(at + checkpoint.discrete, len(checkpoints) - 1)
     message = (
         f"That is so in {len(rows):,} of {count(len(distance), 'row')}. Rounding flips such choices at near ties, "
-        "so only a difference that most neighbouring rows share is a fault."
+        f"and a row alone may then be {percent(float(comparison.detector.bounds()[first, at]))} off."
     )
     title = "some rows took other experts" if checkpoint.discrete else "some rows differ as after a flipped MoE route"
     where = located(comparison, first, checkpoint)
     return [Finding("route_flip", "note", title, message, evidence={"rows": len(rows)}, **where)]
 
 
-def _at_its_route(comparison: RunComparison, divergence: Divergence) -> Divergence:
-    """Ids are never a fault on their own, but they are the cause if they differ just before one."""
-    checkpoint_index = divergence.checkpoint_index
-    while checkpoint_index and comparison.pairs.checkpoints[checkpoint_index - 1].discrete:
-        checkpoint_index -= 1
-        if (comparison.distances.distance[divergence.pairs, checkpoint_index] > 0).all():
-            return Divergence(checkpoint_index, divergence.pairs)
-    return divergence
-
-
 def _as_rare_as_ties(comparison: RunComparison, divergence: Divergence) -> bool:
     rounded = (comparison.distances.distance[divergence.pairs, : divergence.checkpoint_index] > 0).any(1).all()
     choices = comparison.compared[:, [each.discrete for each in comparison.pairs.checkpoints]].sum()
-    return bool(rounded and len(divergence.pairs) <= _TIES_IN_FLOAT32 * choices)
+    return bool(rounded and len(divergence.pairs) <= limits.TIES_IN_FLOAT32 * choices)
 
 
 def _elevated(comparison: RunComparison, divergence: Divergence) -> Ints:
     """Once a fault is established, rows that are less far out count too."""
     floor, checkpoint_index = comparison.detector.floor, divergence.checkpoint_index
-    high = floor.error[:, checkpoint_index] > _ELEVATED * floor.noise[:, checkpoint_index]
+    high = floor.error[:, checkpoint_index] > limits.ELEVATED * floor.noise[:, checkpoint_index]
     if len(divergence.pairs) == 1:
         return divergence.pairs
     return np.union1d(divergence.pairs, np.flatnonzero(high & comparison.detector.follows(divergence)))

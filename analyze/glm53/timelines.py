@@ -18,7 +18,7 @@ class Glm53Timelines(Check[Glm53Step]):
             for token in (fed if isinstance(fed, list) else [fed])
             if type(token) is int and abs(token) < 1 << 63
         )
-        self.context.store.add_sampled(step.step, sampled)
+        self.context.store.add_sampled(step.step, ((*each, None, None) for each in sampled))
 
     def coverage(self) -> list[Coverage]:
         return []

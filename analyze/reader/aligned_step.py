@@ -8,19 +8,25 @@ import numpy as np
 from tapreport.tap.format.records import Step
 from tapreport.tap.format.types import Hashes
 
+from .stream import StepGroup
+
+Places = tuple[tuple[int, ...], ...]  # each a rank, a segment and an offset
+
 
 @dataclass(frozen=True)
 class AlignedStep:
     steps: dict[int, Step]
+    places: Places
 
     @classmethod
-    def of(cls, records: dict[int, Step]) -> "AlignedStep":
-        lead = next(iter(records.values()))
+    def of(cls, group: StepGroup[Step]) -> "AlignedStep":
+        lead = group.first_rank
 
         def alike(step: Step) -> bool:
             return lead.shares_batch(step) or (step.reqs == lead.reqs and np.array_equal(step.rows, lead.rows))
 
-        return cls({rank: step for rank, step in records.items() if alike(step)})
+        steps = {rank: step for rank, step in group.records.items() if alike(step)}
+        return cls(steps, tuple((rank, *group.places[rank]) for rank in steps))
 
     @cached_property
     def first_rank(self) -> Step:

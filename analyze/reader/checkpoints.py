@@ -39,5 +39,5 @@ class CheckpointOrder:
         last_good = self.checkpoints[before[-1]].name if len(before) else None
         return {"checkpoint": checkpoint.name, "layer": checkpoint.layer, "last_good": last_good}
 
-    def differing(self, distance: Floats) -> list[str]:
+    def differing(self, distance: Floats | Flags) -> list[str]:
         return [self.checkpoints[at].name for at in np.flatnonzero(distance > 0)]

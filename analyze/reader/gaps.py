@@ -29,8 +29,9 @@ class _Progress:
 class GapFinder:
     """Follows one replica."""
 
-    def __init__(self, store: ResultStore, ranks: list[int], steps: StepRange) -> None:
-        self._store, self._steps = store, steps
+    def __init__(self, store: ResultStore, removed: dict[int, list[tuple[int, int]]], steps: StepRange) -> None:
+        """`removed` has, for each rank, the steps that its disk budget took. They are missing only if asked for."""
+        self._store, self._steps, self._removed, ranks = store, steps, removed, list(removed)
         self._progress = {rank: _Progress(max(steps.first or 1, 1) - 1) for rank in ranks}
         self._last_time = 0.0
 
@@ -67,6 +68,10 @@ class GapFinder:
                 self._store.add_finding(note)
 
     def _missing(self, ranks: list[int], first: int, last: int) -> None:
+        if self._steps.first is None:
+            ranks = [rank for rank in ranks if not any(a <= first and last <= b for a, b in self._removed[rank])]
+        if not ranks:
+            return
         everyone = len(ranks) == len(self._progress)
         finding = Finding(
             "missing_steps",

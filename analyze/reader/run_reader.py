@@ -55,7 +55,7 @@ class RunReader:
     def __iter__(self) -> Iterator[StepGroup[Any]]:
         for ranks in self._run.replicas:
             present = {rank: self.streams[rank] for rank in ranks if rank in self.streams}
-            gaps = GapFinder(self._store, list(present), self._steps)
+            gaps = GapFinder(self._store, {rank: self._run.removed(rank) for rank in present}, self._steps)
             for group in merge_ranks(present):
                 if group.step in self._steps:
                     gaps.on_step(group)

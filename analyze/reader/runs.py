@@ -46,6 +46,11 @@ class Run:
     def foreign_headers(self) -> dict[int, Fields]:
         return {rank: own[0].foreign_header for rank, own in sorted(self.segments.items()) if own[0].foreign}
 
+    def removed(self, rank: int) -> list[tuple[int, int]]:
+        """The first and the last step of each stretch that the rank's disk budget took."""
+        header = self.segments[rank][-1].header
+        return header.removed if header else []
+
     def describe(self) -> dict[str, Any]:
         """What every command's JSON says of a run."""
         facts = {name: getattr(header, name) for name in _HEADER_KEYS} if (header := self.header) else {}

@@ -13,4 +13,5 @@ def store_tokens(store: ResultStore, group: StepGroup[Step]) -> None:
     if step and (samples := step.samples):
         reqs = [step.reqs[owner] for owner in step.token_to_req[samples.row].tolist()]
         columns = step.positions[samples.row].tolist(), samples.sampled.tolist(), samples.gap.tolist()
-        store.add_sampled(step.step, zip(reqs, *columns, strict=True))
+        logprobs = ([None] * len(reqs) if own is None else own.tolist() for own in (samples.logprob, samples.returned))
+        store.add_sampled(step.step, zip(reqs, *columns, next(logprobs), next(logprobs), strict=True))

@@ -7,28 +7,28 @@ from tapreport.analyze.result.timelines import Decode
 from tapreport.tap.format.records import Header
 
 
-def find_decoder(header: Header | None, given: str | None) -> Decode | None:
+def find_decoder(header: Header | None, given: str | None, skip_special: bool = False) -> Decode | None:
     """A tokenizer that the user names must load. The run's own is used if it happens to be here."""
     if given is not None:
         try:
-            return _load(given, None)
+            return _load(given, None, skip_special)
         except Exception as error:  # the library raises bare Exceptions
             raise InputError(f"--tokenizer {given}: {error}") from None
     if header is None:
         return None
     try:
-        return _load(header.tokenizer or header.model, header.engine.get("revision"))
+        return _load(header.tokenizer or header.model, header.engine.get("revision"), skip_special)
     except Exception:
         return None
 
 
-def _load(name: str, revision: str | None) -> Decode:
+def _load(name: str, revision: str | None, skip_special: bool) -> Decode:
     path = _locate(name, revision)
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(path))
     size = tokenizer.get_vocab_size()
-    return lambda ids: str(tokenizer.decode([i for i in ids if 0 <= i < size], skip_special_tokens=False))
+    return lambda ids: str(tokenizer.decode([i for i in ids if 0 <= i < size], skip_special_tokens=skip_special))
 
 
 def _locate(name: str, revision: str | None) -> Path:

@@ -5,46 +5,23 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tapreport.tap.format.fingerprints import SUMS, UNITS_PER_NORM
-from tapreport.tap.format.records import LOCAL, Header, Step
+from tapreport.tap.format.fingerprints import CELL, LARGEST, Cells
+from tapreport.tap.format.records import LOCAL, Header
 
 from .checkpoints import CheckpointOrder
 
-# One row at one checkpoint. A hash of 0 is not taken. `parts` is above 1 where each rank holds a part that is no
-# slice of the whole, such as a partial sum, and which compares only with as many parts.
-MERGED = np.dtype(
-    [("hash", "<u8"), ("nonfinite", "<u4"), ("parts", "<u4"), ("norm", "<f4"), ("peak", "<f4"), ("sums", "<f4", SUMS)]
-)
-MergedFingerprints = NDArray[Any]
-_LARGEST = float(np.finfo(np.float32).max)
 
-
-def fingerprints_of(step: Step) -> MergedFingerprints:
-    """One rank's own, [rows, its checkpoints]."""
-    fingerprints = step.fingerprints
-    cells, norms = np.empty(fingerprints.hashes.shape, MERGED), fingerprints.sketches["norm"]
-    cells["hash"] = fingerprints.hashes
-    cells["nonfinite"] = fingerprints.nonfinite
-    cells["parts"] = 1
-    cells["norm"] = norms
-    with np.errstate(all="ignore"):
-        cells["peak"] = fingerprints.sketches["peak"] * norms
-        cells["sums"] = (fingerprints.sketches["sums"] * (norms / UNITS_PER_NORM)[..., None]).clip(-_LARGEST, _LARGEST)
-    return cells
-
-
-def joined(shards: MergedFingerprints) -> MergedFingerprints:
+def joined(shards: Cells) -> Cells:
     """[shards, ...] as one. It is taken only if they all are."""
     if len(shards) == 1:
         return np.asarray(shards[0])
-    whole = np.empty(shards.shape[1:], MERGED)
+    whole = np.empty(shards.shape[1:], CELL)
     whole["hash"] = shards["hash"].sum(0) * shards["hash"].all(0)
     whole["nonfinite"], whole["parts"], whole["peak"] = shards["nonfinite"].sum(0), 1, shards["peak"].max(0)
     with np.errstate(all="ignore"):
-        whole["norm"] = np.hypot.reduce(shards["norm"], 0).clip(max=_LARGEST)
-        whole["sums"] = shards["sums"].sum(0).clip(-_LARGEST, _LARGEST)
+        whole["norm"] = np.hypot.reduce(shards["norm"], 0).clip(max=LARGEST)
+        whole["sums"] = shards["sums"].sum(0).clip(-LARGEST, LARGEST)
     return whole
 
 
@@ -72,9 +49,9 @@ class ShardMap:
                 needed[checkpoint_index] = header.sizes.tp if local else checkpoint.shards
         return {at: [own[n] for n in sorted(own)] for at, own in shards.items() if len(own) == needed[at]}
 
-    def whole(self, own: dict[int, MergedFingerprints], view: int) -> MergedFingerprints:
+    def whole(self, own: dict[int, Cells], view: int) -> Cells:
         """[rows, all checkpoints], from each rank's own cells."""
-        result = np.zeros((len(next(iter(own.values()))), len(self.checkpoints)), MERGED)
+        result = np.zeros((len(next(iter(own.values()))), len(self.checkpoints)), CELL)
         for (local, ranks), (indices, columns) in self._groups(tuple(own), view).items():
             shards = np.stack([own[rank][:, at] for rank, at in zip(ranks, columns, strict=True)])
             cells = joined(shards)

@@ -47,7 +47,7 @@ def judge(engine: Recording, sequences: list[Sequence], replay: Replay, decode: 
     pairs, gap = Alignment.of(exact, engine), None
     if len(dtypes) > 1:
         undumped = [replace(each, dumped=each.dumped[:0]) for each in sequences]
-        gap = _gap(pairs, Recording(Source(replay(undumped, dtypes[1])), "the reference"))
+        gap = reference_gap(pairs, Recording(Source(replay(undumped, dtypes[1])), "the reference"))
     result = Diff.of(RunComparison.of(pairs, gap), "reference_mismatch", decode, _UNPAIRED)
     # The reference is made for this comparison, so its settings are no difference to look into.
     result = replace(result, settings=[each for each in result.settings if each.name in ("model", "quantization")])
@@ -68,7 +68,7 @@ def prompts_of(result: Diff) -> list[Prompt]:
     return prompts
 
 
-def _gap(pairs: Alignment, served: Recording) -> Matrix:
+def reference_gap(pairs: Alignment, served: Recording) -> Matrix:
     """For each pair, how far the reference in the serving dtype is from itself in float32."""
     partners = partners_in(served, pairs.rows)
     own = Alignment(pairs.good, served, pairs.good_rows[partners >= 0], partners[partners >= 0])

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tapreport.analyze.diff.judge import Diff
-from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.diff.recording import Source, recording_with_request
 from tapreport.analyze.reader.tokenizer import find_decoder
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.phrases import count
@@ -39,7 +39,7 @@ def check_against_reference(source: Source, options: Options) -> tuple[Diff, lis
     if importlib.util.find_spec("transformers") is None:
         raise InputError("the reference is a transformers model: pip install 'transformers>=5' numba")
     fed = Sequences()
-    engine = Recording(source, "the engine", fed.on_step)
+    engine = recording_with_request(source, "the engine", fed.on_step)
     decode = find_decoder(engine.header, options.tokenizer)
     if not (sequences := fed.plan(engine)):
         return None

@@ -36,6 +36,11 @@ class Finding:
     missing_evidence: bool = False  # the run cannot be called clean
     tensor: str | None = None  # a weight's name
     file: str | None = None  # a weight file's name
+    victims: list[str] | None = None  # every request that is known to be affected. For a fault, `req` at least.
+
+    def __post_init__(self) -> None:
+        if self.victims is None and self.req is not None and self.decides:
+            object.__setattr__(self, "victims", [self.req])
 
     @property
     def decides(self) -> bool:

@@ -75,6 +75,7 @@ KINDS = {
     "rank_fed": _vllm(Stage.INPUTS, "ranks", _RACE),
     "rank_slots": Kind(Stage.INPUTS, "ranks", _VERSIONS),
     "wrong_token_fed": _vllm(Stage.INPUTS, "events", _RACE),
+    "wrong_adapter": Kind(Stage.INPUTS, "events", "look at which adapters were loaded or unloaded just before"),
     "plan_mismatch": _vllm(Stage.FORWARD, "events", _RACE),
     "nonfinite": _vllm(
         Stage.FORWARD, "events", "look at the op that makes this checkpoint; in float16, try --dtype bfloat16"
@@ -90,12 +91,16 @@ KINDS = {
     "pair_split": Kind(
         Stage.FORWARD, "pairs", "put tapdump in both requests' ids, and run `tapreport compare` on their dumps"
     ),
+    "unexplained": Kind(Stage.FORWARD, "pairs"),
     "sampler": Kind(
         Stage.SAMPLING, "events", "send the request alone: if it is then right, look at what shared its batch"
     ),
     "rank_sampled": Kind(
         Stage.SAMPLING, "ranks", "give the request a seed, and look for a rank_checkpoint note in the same step"
     ),
+    "logprob_mismatch": _vllm(Stage.SAMPLING, "events", "send the request alone, and check --logprobs-mode"),
+    "token_mismatch": Kind(Stage.SAMPLING, "events"),
+    "text_mismatch": Kind(Stage.SAMPLING, "events"),
 }
 SECTIONS = ("pairs", "events", "ranks")
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Request ids and tokens come from a server's clients, and must not steer the terminal.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -48,3 +48,20 @@ def shortened(text: str, most: int) -> str:
 
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many items two sequences start with alike."""
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def why_unproved(moe: bool, quantized: bool) -> str:
+    """Of a difference that is beyond rounding, and no certain fault."""
+    causes = ["a flipped MoE route"] * moe + ["requantizing"] * quantized
+    return (
+        f"That is beyond the rounding of healthy runs. Only {' or '.join(causes) or 'rare rounding'} could explain it."
+    )
+
+
+def wide_lead(moved: float, bound: float) -> str:
+    return f"The two best logits move by {moved:.2g} against each other, and in a near tie by at most {bound:.2g}."

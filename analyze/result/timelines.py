@@ -15,6 +15,8 @@ class Token:
     pos: int | None
     token: int
     gap: float | None
+    logprob: float | None = None  # the model's
+    returned: float | None = None  # as the worker returned it, if the request asked
 
 
 @dataclass(frozen=True)

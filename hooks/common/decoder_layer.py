@@ -117,3 +117,16 @@ def tap_module(
                 hooks[hook_id] = hooks.pop(hook_id)
 
     return HookPlan([checkpoint], [install], before_forward=[stay_last])
+
+
+def experts_per_token(config: object) -> int | None:
+    """From a transformers config, in any of its spellings."""
+    names = (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "moe_topk",
+        "moe_top_k",
+        "top_k_experts",
+    )
+    return next((count for name in names if type(count := getattr(config, name, None)) is int and count > 0), None)

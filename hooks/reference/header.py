@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tapreport.hooks.common.decoder_layer import experts_per_token
 from tapreport.tap.format.records import Coordinates, Header
 from tapreport.tap.settings import Settings
 
@@ -42,7 +43,17 @@ def describe(anatomy: Anatomy, points: ModelHooks, settings: Settings, device: t
             "name": "transformers",
             "model_class": type(model).__name__,
             "quantization": getattr(method, "value", method),
+            "experts_per_token": experts_per_token(anatomy.config),
+            "adapters": sorted({name for module in anatomy.stack.modules() for name in _active_adapters(module)})
+            or None,
             "attention_backend": getattr(anatomy.config, "_attn_implementation", None),
         },
         settings=settings.describe(),
     )
+
+
+def _active_adapters(module: Any) -> list[str]:
+    """Of a layer that PEFT has wrapped."""
+    if not hasattr(module, "base_layer") or getattr(module, "disable_adapters", True):
+        return []
+    return list(map(str, getattr(module, "active_adapters", ())))

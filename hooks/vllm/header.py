@@ -10,6 +10,7 @@ import orjson
 import torch
 import vllm
 
+from tapreport.hooks.common.decoder_layer import experts_per_token
 from tapreport.tap.format.hashing import digest
 from tapreport.tap.format.records import Coordinates, Header
 from tapreport.tap.settings import Settings
@@ -73,6 +74,7 @@ def engine_facts(runner: Any) -> dict[str, Any]:
             "compile_mode": getattr(compilation.mode, "name", str(compilation.mode)),
             "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
             "attention_backend": ",".join(sorted({g.backend.get_name() for gs in runner.attn_groups for g in gs})),
+            "experts_per_token": experts_per_token(model.hf_text_config),
             "logprobs_mode": model.logprobs_mode,
             "kv_connector": getattr(config.kv_transfer_config, "kv_connector", None),
             "hf_overrides": _if_plain(model.hf_overrides),

@@ -7,10 +7,10 @@ from tapreport.tap.format.records import Step
 from tapreport.tap.format.types import Hashes
 
 
-def twins_in(step: Step) -> dict[int, list[int]]:
-    """The step's fingerprinted rows by prefix key, in batch order. Unknown keys are left out."""
+def twins_in(keys: Hashes) -> dict[int, list[int]]:
+    """A step's fingerprinted rows by key, in batch order. Unknown keys are left out."""
     groups = defaultdict(list)
-    for row, key in enumerate(step.keys.tolist()):
+    for row, key in enumerate(keys.tolist()):
         if key:
             groups[key].append(row)
     return groups

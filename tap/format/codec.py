@@ -88,8 +88,6 @@ def decode_step(fields: dict[str, Any], checkpoints: int) -> Step:
         raise ValueError("it names rows outside its batch")
     if any(len(slots) != num_tokens for slots in line.slots):
         raise ValueError("`slots` has the wrong length")
-    if any(not 0 <= column < checkpoints for spans in line.spans for column in spans.columns) and checkpoints:
-        raise ValueError("`spans` names a checkpoint that the header lacks")
     return Step(
         step=line.step,
         time=line.time,

@@ -1,5 +1,6 @@
 """Fingerprints as they are stored: 48 bytes each, which base64 makes 64."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self
@@ -21,6 +22,13 @@ RAW = np.dtype(
 RAW_WORDS = RAW.itemsize // 8
 # What the file holds beside the hash and the count. `peak` is a fraction of `norm`.
 SKETCH = np.dtype([("norm", "<f4"), ("peak", "<f2"), ("sums", "<i2", SUMS)])
+# A fingerprint in plain units, as it is compared. A hash of 0 is not taken. `parts` is above 1 where each rank holds a
+# part that is no slice of the whole, such as a partial sum, and which compares only with as many parts.
+CELL = np.dtype(
+    [("hash", "<u8"), ("nonfinite", "<u4"), ("parts", "<u4"), ("norm", "<f4"), ("peak", "<f4"), ("sums", "<f4", SUMS)]
+)
+Cells = NDArray[Any]
+LARGEST = float(np.finfo(np.float32).max)
 
 
 class Text(Protocol):
@@ -76,16 +84,16 @@ class Fingerprints:
         return np.asarray(self.hashes.sum(1))
 
     def norms(self, row: int) -> Floats:
-        return np.asarray(self._sketch(row)["norm"], np.float64)
+        return np.asarray(self.sketch(row)["norm"], np.float64)
 
-    def sums(self, row: int) -> Floats:
-        return np.asarray(self._sketch(row)["sums"] * (self.norms(row) / UNITS_PER_NORM)[:, None])
+    def cells(self) -> Cells:
+        return _cells(self.hashes, self.nonfinite, self.sketches)
 
     @cached_property
     def _decoded(self) -> dict[int, NDArray[Any]]:
         return {}
 
-    def _sketch(self, row: int) -> NDArray[Any]:
+    def sketch(self, row: int) -> NDArray[Any]:
         """Decodes that row alone. Base64 can be cut only at every third byte."""
         row = range(len(self.hashes))[row]
         if row not in self._decoded:
@@ -94,3 +102,18 @@ class Fingerprints:
             data = pybase64.b64decode(self.packed_sketches[start // 3 * 4 : packed_length(start + size)])
             self._decoded[row] = np.frombuffer(data, SKETCH, width, start % 3)
         return self._decoded[row]
+
+
+def cells_of(rows: Sequence[tuple[Fingerprints, int]]) -> Cells:
+    """[rows, checkpoints], for single rows of any steps. The steps' other sketches are not read."""
+    hashes, nonfinite = np.array([own.hashes[r] for own, r in rows]), np.array([own.nonfinite[r] for own, r in rows])
+    return _cells(hashes, nonfinite, np.array([own.sketch(row) for own, row in rows]))
+
+
+def _cells(hashes: Hashes, nonfinite: NDArray[np.uint16], sketches: NDArray[Any]) -> Cells:
+    cells, norms = np.empty(hashes.shape, CELL), sketches["norm"]
+    cells["hash"], cells["nonfinite"], cells["parts"], cells["norm"] = hashes, nonfinite, 1, norms
+    with np.errstate(all="ignore"):
+        cells["peak"] = sketches["peak"] * norms
+        cells["sums"] = (sketches["sums"] * (norms / UNITS_PER_NORM)[..., None]).clip(-LARGEST, LARGEST)
+    return cells

@@ -18,7 +18,7 @@ class _History:
     def __init__(self, request: NewRequest) -> None:
         self.request = request
         self.tokens = array("q", request.tokens)
-        self.sums = array("Q", [_adapter_term(request)])
+        self.sums = array("Q", [_adapter_term(request.adapter_hash or request.adapter)])
         self._compute(np.array(self.tokens[: request.cached], np.int64))
 
     def feed(self, start: int, tokens: Ints) -> Hashes | None:
@@ -123,11 +123,11 @@ def plain_keys(tokens: Ints) -> Hashes:
     return finalize(np.cumsum(mix(tokens, np.arange(len(tokens)))))
 
 
-def without_adapter(keys: Hashes, request: NewRequest) -> Hashes:
-    """The keys that a request's rows would have on the base model."""
-    return np.where(keys == 0, keys, finalize(unfinalize(keys) - np.uint64(_adapter_term(request))))
+def with_adapter(keys: Hashes, request: NewRequest, identity: str | None) -> Hashes:
+    """The keys that a request's rows would have under another adapter, or on the base model."""
+    change = (_adapter_term(identity) - _adapter_term(request.adapter_hash or request.adapter)) % 2**64
+    return np.where(keys == 0, keys, finalize(unfinalize(keys) + np.uint64(change)))
 
 
-def _adapter_term(request: NewRequest) -> int:
-    identity = request.adapter_hash or request.adapter
+def _adapter_term(identity: str | None) -> int:
     return digest(identity.encode()) if identity else 0

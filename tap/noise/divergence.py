@@ -1,135 +1,220 @@
 """Finds where rows exceed the noise and stay out."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from tapreport.tap.format.types import Flags, Ints
+from tapreport.tap.format.types import Flags, Ints, Matrix
 
-from .floor import Floor
+from . import limits
+from .floor import STORAGE_ERROR, Floor, medians
 
-# How many times its floor a distance must be in a row alone, or in three quarters of so many neighbouring rows. One
-# healthy row can be far above its floor, and a run of them cannot.
-ALONE, ALONE_IF_ERRATIC = 15, 40
-TOGETHER = {2: 12, 4: 8, 8: 5, 32: 3.5}
-# The same for a norm that is off in one direction, which rounding's seldom is.
-BIASED = {4: 4, 8: 2.5, 32: 1.5}
-STRETCHED_ALONE = 6  # for a row of which only the length is off
-# A step in the median of many rows: its multiple of the floor, and of the largest median before it, there and later.
-_STEP_ROWS, _STEP_OVER_FLOOR, _STEP_UP, _STEP_STAYS = 16, 2, 4, 2
-_FEWEST_AFTER_A_ROUTER = 8  # a few neighbours can all have a route flipped
-_STAYS_OUT = 3  # times that floor, at a lone row's later checkpoints
-_GROSS = 2  # times the multiple for a lone row: it need not stay out
-_ONSET = 0.6  # of those multiples, where rows that are out further on already stood
-_FAINT = 7  # times the floor
 _MOST_DIVERGENCES = 8
 
 
 @dataclass(frozen=True)
 class Divergence:
-    checkpoint_index: int  # the checkpoint
+    checkpoint_index: int
     pairs: Ints  # the rows that are out there, the earliest position first
+    certain: bool = True  # or else it is beyond rounding, and not proved to be a fault
 
 
 @dataclass(frozen=True)
 class DivergenceDetector:
-    """Rows are in order of request and position."""
-
     floor: Floor
-    reqs: Ints
-    positions: Ints
-    tokens: Ints
-    decode: Flags
-    after_a_router: Flags  # for each checkpoint
+    strictness: float = 1.0  # the share of a fault's multiples that it asks for
 
     def divergences(self) -> list[Divergence]:
-        """Each independent of the others, the earliest position first."""
-        found: list[Divergence] = []
-        pairs, start = np.arange(len(self.reqs)), 0
-        while len(found) < _MOST_DIVERGENCES and len(pairs) and (divergence := self._first(pairs, start)):
-            found.append(self._onset(divergence))
-            pairs, start = pairs[~self.follows(divergence)[pairs]], divergence.checkpoint_index + 1
-        return sorted(found, key=lambda each: (self.positions[each.pairs[0]], each.checkpoint_index))
+        """The faults, then what is unexplained. Each is independent of the others."""
+        faults = self.faults()
+        rest = np.flatnonzero(~self.accounted_for(faults))
+        doubts = self._wary._search(rest)
+        doubts += self._drift(np.setdiff1d(rest, np.flatnonzero(self.accounted_for(doubts))))
+        return faults + [replace(each, certain=False) for each in doubts]
 
-    def out(self, checkpoint_index: int, pairs: Ints, strictness: float = 1.0) -> Ints:
+    def faults(self) -> list[Divergence]:
+        return self._search(np.arange(len(self.floor.error)))
+
+    def accounted_for(self, divergences: list[Divergence]) -> Flags:
+        return np.asarray(np.any([np.zeros(len(self.floor.error), bool), *map(self.follows, divergences)], 0))
+
+    def bounds(self) -> Matrix:
+        """The most that is called rounding in a row alone."""
+        return self._wary._alone
+
+    def noise_at(self, pair: int, checkpoint_index: int) -> float:
+        """The floor that a finding there quotes."""
+        floor, cell = self.floor, (pair, checkpoint_index)
+        return float(min(floor.noise[cell], floor.onset[cell])) + STORAGE_ERROR
+
+    def largest_jump(self, pairs: Ints) -> int:
+        """The checkpoint at which the median of these rows stands highest above its floor."""
+        floor = self.floor
+        times = floor.error[pairs] / np.minimum(floor.noise[pairs], floor.onset[pairs])
+        return int(medians(times, ~np.isnan(times)).argmax())
+
+    def at_its_choice(self, divergence: Divergence, distance: Matrix) -> Divergence:
+        """Once rounding has begun, ids are no fault by themselves. They are the cause if they differ just before one."""
+        checkpoint_index = divergence.checkpoint_index
+        while checkpoint_index and self.floor.discrete[checkpoint_index - 1]:
+            checkpoint_index -= 1
+            if (distance[divergence.pairs, checkpoint_index] > 0).all():
+                return replace(divergence, checkpoint_index=checkpoint_index)
+        return divergence
+
+    def out(self, checkpoint_index: int, pairs: Ints) -> Ints:
         """Those of `pairs` that are out at a checkpoint."""
-        pairs = pairs[~np.isnan(self.floor.error[pairs, checkpoint_index])]
-        noise = self.floor.noise[pairs, checkpoint_index] * strictness
-        times = self.floor.error[pairs, checkpoint_index] / noise
-        growth = self.floor.growth[pairs, checkpoint_index] / noise
-        erratic = self.floor.erratic[pairs, checkpoint_index]
-        alone = times / np.where(erratic, ALONE_IF_ERRATIC, ALONE)
-        stretched = self.floor.stretched[pairs, checkpoint_index] & ~erratic & (np.abs(growth) > STRETCHED_ALONE)
-        out = alone > _GROSS
+        floor = self.floor
+        pairs = pairs[~np.isnan(floor.error[pairs, checkpoint_index])]
+        cells = pairs, checkpoint_index
+        alone, stretched = floor.error[cells] / self._alone[cells], self._stretched[cells]
+        out = alone > limits.GROSS
         for row in np.flatnonzero(((alone > 1) | stretched) & ~out):
             # Rounding does not stretch a row, so there any trace further on will do.
-            out[row] = self._stays_out(pairs[row], checkpoint_index, 0 if stretched[row] else _STAYS_OUT)
-        fewest = _FEWEST_AFTER_A_ROUTER if self.after_a_router[checkpoint_index] else 0
-        tests = [
-            (above, size)
-            for values, multiples in ((times, TOGETHER), (growth, BIASED), (-growth, BIASED))
-            for size, multiple in multiples.items()
-            if size >= fewest and (above := values > multiple).sum() >= size - size // 4
-        ]
-        raised = (times > _STEP_OVER_FLOOR) & self.floor.via_residual[checkpoint_index]
+            out[row] = self._stays_out(pairs[row], checkpoint_index, 0 if stretched[row] else limits.STAYS_OUT)
+        tests = [(above, size) for flags, size in self._runs if (above := flags[cells]).sum() >= size - size // 4]
+        raised = self._raised[cells]
         for voters in self._voters(pairs) if tests or raised.any() else ():
             for above, size in tests:
                 out[voters] |= _in_runs(above[voters], size)
-            if (
-                len(voters) >= _STEP_ROWS
-                and raised[voters].mean() > 0.5
-                and self._steps_up(checkpoint_index, pairs[voters])
-            ):
+            many = len(voters) >= limits.STEP_ROWS and raised[voters].mean() > 0.5
+            if many and self._steps_up(checkpoint_index, pairs[voters]):
                 out[voters] |= raised[voters]
         return np.asarray(pairs[out])
 
+    def follows(self, divergence: Divergence) -> Flags:
+        """The rows whose later checkpoints the divergence accounts for."""
+        reqs, positions = self.floor.rows[:2]
+        starts = np.full(reqs.max() + 1, np.iinfo(np.int64).max)
+        np.minimum.at(starts, reqs[divergence.pairs], positions[divergence.pairs])
+        cleared = (positions < starts[reqs]) & self._rule_out(divergence)
+        reached = np.unique(reqs[divergence.pairs])
+        after = np.zeros_like(starts)
+        np.maximum.at(after, reqs[cleared], positions[cleared] + 1)
+        starts[reached] = after[reached]
+        compared = np.unique(reqs[~np.isnan(self.floor.error[:, divergence.checkpoint_index])])
+        if len(reached) > max(1, len(compared) // 2):  # it is no one request's, so it reaches the rest too
+            starts[:] = starts.min()
+        return np.asarray(positions >= starts[reqs])
+
+    @cached_property
+    def _wary(self) -> "DivergenceDetector":
+        return replace(self, strictness=self.strictness * limits.UNEXPLAINED)
+
+    @cached_property
+    def _hard_hit(self) -> Matrix:
+        """What a few rows' multiples grow by. A route that may have flipped spoils a proof, and clears nothing."""
+        hard = self.floor.erratic | (self.floor.flippable & (self.strictness >= 1))
+        return np.where(hard, np.float32(limits.ALONE_IF_ERRATIC / limits.ALONE), np.float32(1))
+
+    @cached_property
+    def _lone_floor(self) -> Matrix:
+        """A first difference proves a fault only where the kernels were the same."""
+        floor = self.floor
+        at_onset = (floor.rows.lockstep[:, None] & ~floor.flippable) | (self.strictness < 1)
+        return np.where(
+            at_onset, np.minimum(floor.lone_noise * self._hard_hit, floor.onset), floor.lone_noise * self._hard_hit
+        )
+
+    @cached_property
+    def _alone(self) -> Matrix:
+        """The error that puts one row out."""
+        return self._lone_floor * np.float32(limits.ALONE * self.strictness)
+
+    @cached_property
+    def _stretched(self) -> Flags:
+        floor = self.floor
+        far = np.abs(floor.growth) > limits.STRETCHED * self.strictness * floor.lone_noise
+        return floor.stretched & ~floor.erratic & far
+
+    @cached_property
+    def _runs(self) -> list[tuple[Flags, int]]:
+        """For each test on neighbouring rows: the cells that are above its multiple, and how many rows it takes."""
+        floor = self.floor
+        few = np.where(floor.flippable, floor.lone_noise * self._hard_hit, floor.noise)
+        tables = (floor.error, limits.TOGETHER), (floor.growth, limits.BIASED), (-floor.growth, limits.BIASED)
+        return [
+            (values > (few if size < limits.FEWEST_AFTER_A_FLIP else floor.noise) * (multiple * self.strictness), size)
+            for values, multiples in tables
+            for size, multiple in multiples.items()
+            if len(values) >= size
+        ]
+
+    @cached_property
+    def _raised(self) -> Flags:
+        floor = self.floor
+        return (floor.error > limits.STEP_OVER_FLOOR * self.strictness * floor.noise) & floor.via_residual
+
+    def _suspects(self, pairs: Ints) -> Iterator[int]:
+        """The checkpoints at which some of `pairs` can be out. A healthy run has few."""
+        maybe = ((self.floor.error > self._alone) | self._stretched)[pairs].any(0)
+        maybe |= self._raised[pairs].sum(0) > limits.STEP_ROWS // 2
+        for flags, size in self._runs:
+            maybe |= flags[pairs].sum(0) >= size - size // 4
+        yield from np.flatnonzero(maybe).tolist()
+
+    def _search(self, pairs: Ints) -> list[Divergence]:
+        """The earliest position first."""
+        found: list[Divergence] = []
+        for checkpoint_index in self._suspects(pairs):
+            if len(found) < _MOST_DIVERGENCES and len(out := self.out(checkpoint_index, pairs)):
+                divergence = self._divergence(checkpoint_index, out)
+                found.append(self._onset(divergence))
+                pairs = pairs[~self.follows(divergence)[pairs]]
+        return sorted(found, key=lambda each: (self.floor.rows.positions[each.pairs[0]], each.checkpoint_index))
+
+    def _drift(self, pairs: Ints) -> list[Divergence]:
+        """Rows that end far apart without a jump, as under weights that are a little off in every layer."""
+        for checkpoint_index in np.flatnonzero(np.isfinite(self.floor.drift)).tolist():
+            pairs = pairs[~np.isnan(self.floor.error[pairs, checkpoint_index])]
+            times = self.floor.error[pairs, checkpoint_index] / self.floor.drift[checkpoint_index] / self.strictness
+            out = np.zeros(len(pairs), bool)
+            for size, multiple in limits.DRIFT.items():
+                for voters in self._voters(pairs) if (times > multiple).any() else ():
+                    out[voters] |= _in_runs(times[voters] > multiple, size)
+            if out.any():
+                return [self._divergence(self.largest_jump(pairs[out]), pairs[out])]
+        return []
+
     def _voters(self, pairs: Ints) -> list[Ints]:
         """Indices into `pairs`. A fault can be in one phase only, whose rows need not be neighbours."""
-        decode = self.decode[pairs]
-        phases = np.arange(len(pairs)), np.flatnonzero(decode), np.flatnonzero(~decode)
-        return [phase[_unrepeated(self.tokens[pairs[phase]])] for phase in phases]
+        rows = self.floor.rows
+        phases = np.arange(len(pairs)), np.flatnonzero(rows.decode[pairs]), np.flatnonzero(~rows.decode[pairs])
+        return [phase[_unrepeated(rows.tokens[pairs[phase]])] for phase in phases]
 
     def _steps_up(self, checkpoint_index: int, pairs: Ints) -> bool:
         """The median row's rounding creeps up from layer to layer, and never leaps and stays."""
         error = self.floor.error[pairs]
         indices = np.flatnonzero((~np.isnan(error)).mean(0) > 0.5)
-        medians = np.nanmedian(error[:, indices], 0)
-        before, onwards = medians[indices < checkpoint_index].max(initial=0), medians[indices >= checkpoint_index]
-        return bool(onwards[0] > _STEP_UP * before and np.median(onwards) > _STEP_STAYS * before)
-
-    def _first(self, pairs: Ints, start: int) -> Divergence | None:
-        for checkpoint_index in range(start, self.floor.error.shape[1]):
-            if len(out := self.out(checkpoint_index, pairs)):
-                return self._divergence(checkpoint_index, out)
-        return None
+        middle = medians(error[:, indices], ~np.isnan(error[:, indices]))
+        before, onwards = middle[indices < checkpoint_index].max(initial=0), middle[indices >= checkpoint_index]
+        return bool(onwards[0] > limits.STEP_UP * before and np.median(onwards) > limits.STEP_STAYS * before)
 
     def _onset(self, divergence: Divergence) -> Divergence:
-        """A fault that is barely out may have entered a little before."""
-        for checkpoint_index in range(divergence.checkpoint_index):
-            if 2 * len(out := self.out(checkpoint_index, np.sort(divergence.pairs), _ONSET)) > len(divergence.pairs):
+        """A fault that is barely out may have entered a little before, or in its requests' earlier rows."""
+        reqs, positions = self.floor.rows[:2]
+        first = divergence.pairs[0]
+        leading = np.flatnonzero((reqs == reqs[first]) & (positions < positions[first]))
+        pairs = np.union1d(divergence.pairs, leading)
+        wary = self._wary if self.strictness == 1 else self
+        for checkpoint_index in wary._suspects(pairs):
+            if checkpoint_index >= divergence.checkpoint_index:
+                break
+            out = wary.out(checkpoint_index, pairs)
+            if 2 * len(out) > len(divergence.pairs) or np.isin(out, [first, *leading]).any():
                 return self._divergence(checkpoint_index, out)
         return divergence
 
     def _divergence(self, checkpoint_index: int, pairs: Ints) -> Divergence:
-        return Divergence(checkpoint_index, pairs[np.argsort(self.positions[pairs], kind="stable")])
+        return Divergence(checkpoint_index, pairs[np.argsort(self.floor.rows.positions[pairs], kind="stable")])
 
     def _stays_out(self, pair: int, checkpoint_index: int, multiple: float) -> bool:
         later = self.floor.error[pair, checkpoint_index + 1 :]
         later = later[~np.isnan(later)]
-        return not len(later) or bool(np.median(later) > multiple * self.floor.noise[pair, checkpoint_index])
-
-    def follows(self, divergence: Divergence) -> Flags:
-        """The rows whose later checkpoints the divergence accounts for."""
-        starts = np.full(self.reqs.max() + 1, np.iinfo(np.int64).max)
-        np.minimum.at(starts, self.reqs[divergence.pairs], self.positions[divergence.pairs])
-        cleared = (self.positions < starts[self.reqs]) & self._rule_out(divergence)
-        reached = np.unique(self.reqs[divergence.pairs])
-        after = np.zeros_like(starts)
-        np.maximum.at(after, self.reqs[cleared], self.positions[cleared] + 1)
-        starts[reached] = after[reached]
-        if len(reached) > 1:  # it is no one request's, so it reaches the rest too
-            starts[:] = starts.min()
-        return np.asarray(self.positions >= starts[self.reqs])
+        noise = min(self.floor.noise[pair, checkpoint_index], self._lone_floor[pair, checkpoint_index])
+        return not len(later) or bool(np.median(later) > multiple * self.strictness * noise)
 
     def _rule_out(self, divergence: Divergence) -> Flags:
         """The rows that would show the divergence if they had it.
@@ -139,8 +224,8 @@ class DivergenceDetector:
         """
         error = self.floor.error[:, divergence.checkpoint_index]
         noise = self.floor.noise[:, divergence.checkpoint_index]
-        faint = np.bool_(len(divergence.pairs) > 1 and np.median((error / noise)[divergence.pairs]) < _FAINT)
-        return np.asarray((error == 0) | (~np.isnan(error) & (self.positions > 0) & ~faint))
+        faint = np.bool_(len(divergence.pairs) > 1 and np.median((error / noise)[divergence.pairs]) < limits.FAINT)
+        return np.asarray((error == 0) | (~np.isnan(error) & (self.floor.rows.positions > 0) & ~faint))
 
 
 def _in_runs(above: Flags, size: int) -> Flags:
@@ -155,5 +240,5 @@ def _in_runs(above: Flags, size: int) -> Flags:
 def _unrepeated(tokens: Ints) -> Flags:
     """A token that repeats gives nearly the same row, with nearly the same rounding, and so is no more evidence."""
     order = np.argsort(tokens, kind="stable")
-    repeats = (np.diff(tokens[order]) == 0) & (np.diff(order) < max(TOGETHER))
+    repeats = (np.diff(tokens[order]) == 0) & (np.diff(order) < max(limits.TOGETHER))
     return ~np.isin(np.arange(len(tokens)), order[1:][repeats])

@@ -1,128 +1,126 @@
-"""The noise floor: how far rounding alone typically puts two runs apart, for each row and checkpoint.
-
-docs/noise.md has the calibration.
-"""
+"""The noise floor: how far rounding alone typically puts two computations apart, for each row and checkpoint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tapreport.tap.format import roles
 from tapreport.tap.format.fingerprints import UNITS_PER_NORM
-from tapreport.tap.format.records import Checkpoint, Header, has_role
+from tapreport.tap.format.records import Checkpoint, has_role
 from tapreport.tap.format.types import Flags, Floats, Ints, Matrix
 
-from .bounds import rounding_dtype
+from . import limits
 from .distance import Distances
+from .precision import Precision
 
 STORAGE_ERROR = 1 / UNITS_PER_NORM
-_MINIMUM = {"float32": 5e-5, "float16": 2**-10, "bfloat16": 2**-7}
-_QUANTIZED = 2**-4
-_AFTER_A_ROUTER = 0.06
-_PER_POSITION = 1e-7  # RoPE's angles are float32 products, and two formulas for a frequency round differently
-_MOST_GROWTH = 16  # times the minimum. Without a limit, an error that grows slowly would raise its own floor forever.
-_MOST_HIDDEN_LAYERS = 3
-_UNSTEADY = 3  # times the median row's error
-_MILD_KEY = 10  # attention's scores, and so their rounding, grow as the square of larger keys
 
 
-@dataclass(frozen=True)
-class Precision:
-    """What two runs' rounding depends on."""
+class ComparedRows(NamedTuple):
+    """An entry for each pair of rows, in order of request and position."""
 
-    dtype: str  # the coarsest in either
-    moe: bool = False
-    quantized: bool = False
-    same_code: bool = False  # so that an exact tie falls the same way
-
-    @classmethod
-    def of(cls, *headers: Header) -> Self:
-        dtype = rounding_dtype(*headers)
-        alike = all(_code(each) == _code(headers[0]) for each in headers)
-        return cls(dtype, any(each.moe for each in headers), any(each.quantized for each in headers), alike)
-
-    @property
-    def flips_routes(self) -> bool:
-        """Whether rounding is coarse enough to send a token to other experts."""
-        return self.moe and (self.dtype != "float32" or self.quantized)
-
-    @property
-    def rounding(self) -> float:
-        return _QUANTIZED if self.quantized else _MINIMUM[self.dtype]
-
-    def minimum(self, checkpoints: Sequence[Checkpoint]) -> Floats:
-        least = self.rounding * (1 + _layers_crossed(checkpoints))
-        return np.where(self.after_a_router(checkpoints), least.clip(min=_AFTER_A_ROUTER), least)
-
-    def after_a_router(self, checkpoints: Sequence[Checkpoint]) -> Flags:
-        """The checkpoints that a flipped route can reach, from this row or from one that it attends to."""
-        routers = [at for at, each in enumerate(checkpoints) if each.block == roles.MOE]
-        before = routers or [
-            at for at, each in enumerate(checkpoints) if (each.role, each.block) == (roles.BLOCK_IN, roles.MLP)
-        ]
-        if before:
-            return np.asarray((np.arange(len(checkpoints)) > before[0]) & self.flips_routes)
-        return np.array([each.layer != 0 and self.flips_routes for each in checkpoints], bool)
+    reqs: Ints
+    positions: Ints
+    tokens: Ints
+    decode: Flags
+    lockstep: Flags  # whether the two ran through the same kernels from bit-identical histories
 
 
 @dataclass(frozen=True)
 class Floor:
+    rows: ComparedRows
+    discrete: Flags  # for each checkpoint
     error: Matrix  # the distance, less what storing the sketches can add. NaN for ids that rounding may flip.
     growth: Matrix  # no larger than the error
     noise: Matrix
-    # Where rounding can hit one row hard: a few neurons make a massive activation, a route flips, or the row has
-    # already magnified it far more than the others.
+    lone_noise: Matrix  # for fewer rows than flipped routes can hit side by side
+    # The smaller floor of a first difference, where the row and its request's rows before it have been bit-identical.
+    # Elsewhere it is infinite.
+    onset: Matrix
+    # Where rounding can hit one row hard: a few neurons make a massive activation, or the row has already magnified it
+    # far more than the others.
     erratic: Flags
+    flippable: Flags  # where it may have changed a route
     stretched: Flags  # where only the row's length is off
     # For each checkpoint: whether it sees the layer before it only through the residual stream, which dilutes a fault.
     # The first two layers are left out, as rounding itself sets in there.
     via_residual: Flags
+    drift: Floats  # for each checkpoint: a floor that does not rise with the rows' own distances, or infinity
+    gap: Floats  # for each row: how far rounding can move the gap between two of its logits
 
     @classmethod
     def of(
         cls,
         distances: Distances,
         checkpoints: Sequence[Checkpoint],
-        positions: Ints,
+        rows: ComparedRows,
         precision: Precision,
-        gap: Matrix | None = None,
+        measured: Matrix | None = None,
     ) -> Self:
-        """`gap` is between a reference in float32 and in the serving dtype.
+        """Rounding grows by degrees and a fault jumps, so the floor follows the distances at earlier checkpoints.
 
-        Without one, the floor is the largest distance that the row had at an earlier checkpoint:
-        rounding grows by degrees, and a fault jumps.
+        `measured` is the rounding that is known from elsewhere. As [checkpoints], it is that of the run's other twins.
+        As [pairs, checkpoints], it is a reference's own between float32 and the serving dtype, and stands alone.
         """
-        error = (distances.distance - ~distances.exact * np.float32(STORAGE_ERROR)).clip(min=0)
-        settled, routed = _settled(distances.distance, checkpoints), precision.after_a_router(checkpoints)
-        error[np.array([each.discrete for each in checkpoints], bool) & ~(settled & precision.same_code)] = np.nan
-        minimum = np.where(settled, precision.rounding, precision.minimum(checkpoints)).astype(np.float32)
-        least = minimum + (positions[:, None] * _PER_POSITION).astype(np.float32)
+        distance, discrete = distances.distance, np.array([each.discrete for each in checkpoints], bool)
+        error = (distance - ~distances.exact * np.float32(STORAGE_ERROR)).clip(min=0)
+        crossed, settled = _layers_crossed(checkpoints), _settled(distance, checkpoints)
+        first = _is_first_difference(distance, checkpoints, rows, precision)
+        error[discrete & ~(settled & precision.same_code) & ~(first & rows.lockstep[:, None])] = np.nan
+        known, by_position = ~np.isnan(error), (rows.positions[:, None] * limits.PER_POSITION).astype(np.float32)
+        tight = np.float32(precision.rounding) + by_position
+        least = tight + np.float32(precision.rounding) * crossed
+
         earlier = _largest_before(error)
-        inherited = _with_sharp_attention(earlier, distances.peak, checkpoints, precision)
-        noise = np.fmax(least, np.minimum(inherited, least * _MOST_GROWTH))
-        if gap is not None:
-            known = np.isfinite(gap) & ~np.isnan(error)
-            measured = np.maximum(np.maximum(np.where(known, gap, 0), _medians(gap, known)), least)
+        inherited = np.fmax(earlier, _in_context(earlier, rows.reqs) * np.float32(limits.FROM_CONTEXT) * ~settled)
+        inherited = _with_sharp_attention(inherited, distances.peak, checkpoints, precision)
+        noise = np.fmax(least, np.minimum(inherited, least * limits.MOST_GROWTH))
+        routed, typical = precision.after_a_router(checkpoints), np.zeros(len(checkpoints), np.float32)
+        if measured is not None and measured.ndim == 1:
+            noise = np.fmax(noise, typical := np.nan_to_num(measured))
+        elif measured is not None:
+            usable = np.isfinite(measured) & known
+            own = np.maximum(np.maximum(np.where(usable, measured, 0), typical := medians(measured, usable)), tight)
+            own = np.fmax(own, np.minimum(earlier, least))
             # The engine's routes flip on other rows than the reference's do.
-            noise = np.where(~known.any(0) | routed, np.maximum(measured, noise), measured)
-        unsteady = (earlier > _UNSTEADY * _medians(earlier, ~np.isnan(error))) & (earlier > least)
+            noise = np.where(~usable.any(0) | routed, np.maximum(own, noise), own)
+        unsteady = (earlier > limits.UNSTEADY * medians(earlier, known)) & (earlier > least)
         # Such a row may be on the verge of a massive activation. If only one run tips over, the rest of it is lost.
         noise = np.fmax(noise, _largest_before(np.where(unsteady & distances.spiky & np.isfinite(error), error, 0)))
-        for checkpoint_index in np.flatnonzero(has_role(checkpoints, roles.LOGITS)):
-            noise[:, checkpoint_index] *= _cancelled(
-                distances.peak[:, checkpoint_index], ~np.isnan(error[:, checkpoint_index])
-            )
-        erratic = distances.spiky | (routed & ~settled) | unsteady
-        via_residual = (_layers_crossed(checkpoints) == 1) & np.array(
-            [(each.layer or 0) > 1 for each in checkpoints], bool
+
+        onset = np.where(rows.lockstep[:, None] & (crossed < 2), tight, noise) * np.float32(limits.ONSET)
+        onset[~first] = np.inf
+        flips = _flip_sizes(distance, checkpoints, precision) * (routed & ~settled)
+        depth = max((each.layer or 0 for each in checkpoints), default=0) / limits.CALIBRATED_LAYERS
+        ending = np.fmax(precision.at_the_end * max(depth, 1) ** 0.5 + by_position.max(initial=0), typical / 2)
+        via_residual = (crossed == 1) & np.array([(each.layer or 0) > 1 for each in checkpoints], bool)
+        return cls(
+            rows,
+            discrete,
+            error,
+            distances.growth.clip(-error, error),
+            noise,
+            np.fmax(noise, flips),
+            onset,
+            distances.spiky | unsteady,
+            flips > 0,
+            distances.stretched,
+            via_residual,
+            np.where(has_role(checkpoints, roles.FINAL), ending, np.inf),
+            _gap_bound(distances.peak, checkpoints, ending),
         )
-        return cls(error, distances.growth.clip(-error, error), noise, erratic, distances.stretched, via_residual)
 
 
-def _code(header: Header) -> object:
-    return header.versions, header.sizes.tp, [header.engine.get(key) for key in ("model_class", "attention_backend")]
+def medians(values: Matrix, known: Flags) -> Matrix:
+    """Of each checkpoint's rows, or 0."""
+    known = known & ~np.isnan(values)
+    ordered, counts = np.sort(np.where(known, values, np.inf), 0), known.sum(0)
+    if not len(values):
+        return np.zeros(values.shape[1], np.float32)
+    low, high = (np.take_along_axis(ordered, at.clip(min=0)[None], 0)[0] for at in ((counts - 1) // 2, counts // 2))
+    return np.asarray(np.where(counts > 0, low / 2 + high / 2, 0), np.float32)
 
 
 def _largest_before(error: Matrix) -> Matrix:
@@ -131,27 +129,48 @@ def _largest_before(error: Matrix) -> Matrix:
     return largest
 
 
-def _medians(values: Matrix, known: Flags) -> Matrix:
-    """Of each checkpoint's rows."""
-    columns = zip(values.T, (known & ~np.isnan(values)).T, strict=True)
-    return np.array([np.median(own[ok]) if ok.any() else 0 for own, ok in columns], np.float32)
+def _in_context(values: Matrix, reqs: Ints) -> Matrix:
+    """The largest of each row and its request's rows before it, to which it attends."""
+    parts = np.split(values, np.flatnonzero(np.diff(reqs)) + 1)
+    return np.concatenate([np.fmax.accumulate(part) for part in parts])
 
 
-def _cancelled(peaks: Matrix, known: Flags) -> Matrix:
-    """Some models add a large constant to most rows' logits. A row without it has the same error, on far less."""
-    usual = np.median(peaks[known]) if known.any() else 0
-    with np.errstate(all="ignore"):
-        return np.asarray(np.nan_to_num(usual / peaks, nan=1).clip(1, _MOST_GROWTH), np.float32)
+def _is_first_difference(
+    distance: Matrix, checkpoints: Sequence[Checkpoint], rows: ComparedRows, precision: Precision
+) -> Flags:
+    if precision.dtype != "float32":  # a recurrent state is float32, and can round while no value around it does
+        rounding = limits.ROUNDING["float32"] * limits.ALONE
+        distance = np.where(has_role(checkpoints, roles.STATE) & (distance < rounding), 0, distance)
+    before = _largest_before(distance)
+    before[:, :1] = np.nan
+    has_agreed = (before == 0) | (np.isnan(before) & rows.lockstep[:, None])
+    return np.asarray(has_agreed & ~(_in_context(before, rows.reqs) > 0))
+
+
+def _flip_sizes(distance: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision) -> Matrix:
+    """The floor of a row for which rounding may have changed a discrete choice, and otherwise 0."""
+    sizes = np.zeros(distance.shape, np.float32)
+    choices = np.flatnonzero([each.discrete for each in checkpoints[:-1]])
+    routes = np.flatnonzero(has_role(checkpoints, roles.ROUTE))
+    sizes[np.isnan(distance[:, routes]).any(1) if len(routes) else slice(None)] = limits.UNSEEN_FLIP
+    sizes[:, choices + 1] = np.where(distance[:, choices] != 0, limits.SEEN_FLIP, sizes[:, choices + 1])
+    return sizes * np.float32(precision.flip_scale)
+
+
+def _gap_bound(peaks: Matrix, checkpoints: Sequence[Checkpoint], ending: Floats) -> Floats:
+    """From the healthy noise of the logits, and never from the row's own."""
+    peak = peaks[:, has_role(checkpoints, roles.LOGITS)].max(1, initial=0).astype(np.float64)
+    usual = np.median(peak[peak > 0]) if peak.any() else limits.USUAL_LOGIT
+    return np.asarray(limits.GAP * (ending[-1] if len(ending) else np.inf) * np.fmax(peak, usual))
 
 
 def _with_sharp_attention(
     earlier: Matrix, peaks: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision
 ) -> Matrix:
     """The rounding that each checkpoint takes over from those before it."""
-    inherited = earlier.copy()
-    for checkpoint_index in np.flatnonzero(has_role(checkpoints[:-1], roles.KV)):
-        sharpened = precision.rounding * np.square(peaks[:, checkpoint_index].clip(max=1e6) / _MILD_KEY)
-        inherited[:, checkpoint_index + 1] = np.fmax(inherited[:, checkpoint_index + 1], sharpened)
+    inherited, keys = earlier.copy(), np.flatnonzero(has_role(checkpoints[:-1], roles.KV))
+    sharpened = precision.rounding * np.square(peaks[:, keys].clip(max=1e6) / limits.MILD_KEY)
+    inherited[:, keys + 1] = np.fmax(inherited[:, keys + 1], sharpened)
     return inherited
 
 
@@ -169,14 +188,14 @@ def _settled(distance: Matrix, checkpoints: Sequence[Checkpoint]) -> Flags:
     return settled
 
 
-def _layers_crossed(checkpoints: Sequence[Checkpoint]) -> Floats:
+def _layers_crossed(checkpoints: Sequence[Checkpoint]) -> Matrix:
     """How many layers round unseen before each checkpoint. None do where the blocks' edges are compared."""
-    crossed = np.zeros(len(checkpoints))
+    crossed = np.zeros(len(checkpoints), np.float32)
     if has_role(checkpoints, roles.BLOCK_IN).any():
         return crossed
     last = 0
     for at, checkpoint in enumerate(checkpoints):
-        crossed[at] = _MOST_HIDDEN_LAYERS if checkpoint.layer is None else checkpoint.layer - last
+        crossed[at] = limits.MOST_HIDDEN_LAYERS if checkpoint.layer is None else checkpoint.layer - last
         if checkpoint.role == roles.KV:  # a recurrent state is seen on few rows
             last = checkpoint.layer or 0
-    return crossed.clip(0, _MOST_HIDDEN_LAYERS)
+    return crossed.clip(0, limits.MOST_HIDDEN_LAYERS)

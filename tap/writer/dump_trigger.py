@@ -3,18 +3,23 @@
 import numpy as np
 
 from tapreport.tap.checks.twins import LockstepTracker, twins_in
+from tapreport.tap.checks.weight_history import WeightHistory
+from tapreport.tap.format.fingerprints import cells_of
 from tapreport.tap.format.records import Header, Step
+from tapreport.tap.format.types import Ints
 from tapreport.tap.messages.step import RowSelection
-from tapreport.tap.noise.bounds import Noise
-from tapreport.tap.noise.distance import distances
+from tapreport.tap.noise.distance import Distances, usual_norms
+from tapreport.tap.noise.divergence import DivergenceDetector
+from tapreport.tap.noise.floor import ComparedRows, Floor
+from tapreport.tap.noise.precision import Precision
 
 MOST_SPLIT_DUMPS = 4
 
 
 class DumpTrigger:
     def __init__(self, header: Header) -> None:
-        self._header = header
-        self._lockstep = LockstepTracker()
+        self._header, self._precision = header, Precision.of(header)
+        self._lockstep, self._weights = LockstepTracker(), WeightHistory()
         self._split: set[str] = set()  # live requests that have split already
         self._dumps = 0
 
@@ -23,22 +28,27 @@ class DumpTrigger:
         self._split.difference_update(step.finished)
         digests = step.fingerprints.digests()
         history_ids = self._lockstep.advance(step, digests)
-        groups = [rows for rows in twins_in(step).values() if len(rows) > 1]
-        single = self._no_longer_twins(step, selection, groups)
-        noise, found = Noise.of(self._header, step.weight_version), []
+        groups = [rows for rows in twins_in(self._weights.advance(step).keys).values() if len(rows) > 1]
+        single, pairs = self._no_longer_twins(step, selection, groups), []
         for rows in groups:
             for row in rows[1:]:
-                partner = next(
-                    (other for other in rows if other < row and history_ids[other] == history_ids[row]), rows[0]
-                )
-                reqs = {step.req_of(step.rows[partner]), step.req_of(step.rows[row])}
-                if digests[partner] == digests[row] or reqs & self._split:
-                    continue
-                distance = distances(step.fingerprints, partner, step.fingerprints, row)
-                if noise.first_divergent(distance, history_ids[partner] == history_ids[row]) is not None:
-                    self._split |= reqs
-                    found += [partner, row]
+                partner = next((r for r in rows if r < row and history_ids[r] == history_ids[row]), rows[0])
+                if digests[partner] != digests[row] and self._split.isdisjoint(_reqs_of(step, partner, row)):
+                    pairs.append((partner, row, history_ids[partner] == history_ids[row]))
+        found = self._diverging(step, np.array(pairs)) if pairs else []
+        self._split.update(_reqs_of(step, *found))
         return found, single
+
+    def _diverging(self, step: Step, pairs: Ints) -> list[int]:
+        """Each of `pairs` is two rows, and whether they are in lockstep."""
+        checkpoints, tokens = self._header.checkpoints, step.rows[pairs[:, 1]]
+        first, second = (cells_of([(step.fingerprints, row) for row in rows]) for rows in pairs.T[:2].tolist())
+        discrete = np.array([each.discrete for each in checkpoints], bool)
+        distances = Distances.between(first, second, usual_norms(np.concatenate([first, second])), discrete)
+        owners = step.token_to_req[tokens]
+        rows = ComparedRows(owners, step.positions[tokens], step.tokens[tokens], ~step.prefill[owners], pairs[:, 2] > 0)
+        found = DivergenceDetector(Floor.of(distances, checkpoints, rows, self._precision)).faults()
+        return [row for divergence in found for row in pairs[divergence.pairs, :2].ravel().tolist()]
 
     @property
     def may_dump(self) -> bool:
@@ -53,3 +63,7 @@ class DumpTrigger:
         twinned = {owners[row] for rows in groups for row in rows}
         watched = np.unique(owners[selection.dump_candidates[~selection.forced_dump]]).tolist()
         return [step.reqs[owner] for owner in watched if owner not in twinned or step.reqs[owner] in self._split]
+
+
+def _reqs_of(step: Step, *rows: int) -> set[str]:
+    return {step.req_of(step.rows[row]) for row in rows}

@@ -1,5 +1,6 @@
 """The cache ledger's events as findings, and its counts as coverage."""
 
 from .check import CacheCheck
+from .loads import LoadCheck
 
-__all__ = ["CacheCheck"]
+__all__ = ["CacheCheck", "LoadCheck"]

@@ -1,6 +1,7 @@
 """The recorder has done the comparing. This merges its ranks' events, and adds up their counts."""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 
 from tapreport.analyze.checks.base import Check, Context
 from tapreport.analyze.reader.stream import StepGroup
@@ -9,9 +10,19 @@ from tapreport.analyze.result.phrases import count
 from tapreport.tap.format.audit import AuditRecord, Event
 from tapreport.tap.format.records import Step
 
-from .wording import explain
+from .wording import explain, old_weights_caveat
 
 _LIFT = "VLLM_TAP_AUDIT_MB=all removes the limit"
+
+
+@dataclass
+class _Damage:
+    """One event, with the ranks that saw it and the requests that it has reached so far."""
+
+    event: Event
+    seen: int
+    ranks: dict[int, None] = field(default_factory=dict)
+    victims: dict[str, None] = field(default_factory=dict)
 
 
 class CacheCheck(Check[Step]):
@@ -19,11 +30,16 @@ class CacheCheck(Check[Step]):
         super().__init__(context)
         self._totals: dict[int, Counter[str]] = defaultdict(Counter)
         self._waiting: dict[int, int] = {}
-        self._pending: dict[object, tuple[Event, int, list[int]]] = {}
+        self._pending: dict[object, _Damage] = {}
+        self._lasting: dict[object, _Damage] = {}  # in blocks that later requests may still read
+        self._last_wanted = 0  # the last step of a request that `--req` selects
+        self._on_old_weights = 0
         self._indices = {checkpoint.name: at for at, checkpoint in enumerate(context.order.checkpoints)}
 
     def on_step(self, group: StepGroup[Step]) -> None:
-        self.finish()
+        self._report(self._pending)
+        if self.context.wanted(group.first_rank).any():
+            self._last_wanted = max(self._last_wanted, group.step)
         for rank, step in group.records.items():
             if step.audit:
                 self._add(rank, step.audit)
@@ -34,30 +50,48 @@ class CacheCheck(Check[Step]):
         self._waiting[rank] = max(self._waiting.get(rank, 0) - record.counts.audited - record.counts.unaudited, 0)
 
     def finish(self) -> None:
-        for event, seen, ranks in self._pending.values():
+        self._report(self._pending)
+        self._report(self._lasting)
+
+    def caveat(self) -> str | None:
+        return old_weights_caveat(self._on_old_weights)
+
+    def _report(self, found: dict[object, _Damage]) -> None:
+        for damage in found.values():
+            event, asked = damage.event, [req for req in damage.victims if self.context.req in req]
+            reaches_all = not event.req and event.since <= self._last_wanted
+            if not (asked or reaches_all or (event.other_req and self.context.req in event.other_req)):
+                continue
             checkpoint_index = self._indices.get(event.checkpoints[0]) if event.checkpoints else None
             checkpoint = None if checkpoint_index is None else self.context.order.checkpoints[checkpoint_index]
-            self.report(explain(event, seen, ranks, checkpoint), checkpoint_index)
-        self._pending.clear()
+            if asked and event.kind == "kv_changed":
+                event = replace(event, req=asked[0])
+            self._on_old_weights += bool(asked) and event.kind == "old_weights_prefix"
+            finding = explain(event, damage.seen, list(damage.ranks), checkpoint, list(damage.victims))
+            self.report(finding, checkpoint_index)
+        found.clear()
 
     def coverage(self) -> list[Coverage]:
         total = self._sum(self._totals)
         if not self._totals:
             return [Coverage("cache", False, reason="this tap has no cache ledger")]
-        found = []
+        found, whose = [], ", for all requests" if self.context.req else ""
         if total["slots"]:
             tracked = count(total["written"] + total["adopted"], "KV cache row")
-            detail = f"{tracked}, re-checked {count(total['audited'], 'time')}"
+            detail = f"{tracked}, re-checked {count(total['audited'], 'time')}{whose}"
             found.append(Coverage.of("cache", total["audited"], detail, f"no KV cache row was re-checked; {_LIFT}"))
-            detail = f"the slots of {count(total['slots'], 'row')}, and their block tables, against the scheduler's"
+            detail = (
+                f"the slots of {count(total['slots'], 'row')}, and their block tables, against the scheduler's{whose}"
+            )
             found.append(Coverage("slots", True, total["slots"], detail=detail))
         for name, key, noun, detail in (
             ("prefix", "hits", "row", "reused by prefix hits, against the tokens that they were computed for"),
             ("state", "states", "recurrent state", "against what the step before wrote"),
             ("plan", "plans", "row", "of sparse attention, planned against valid"),
+            ("null block", "null_rows", "row", "read for NaN and infinity"),
         ):
             if total[key]:
-                found.append(Coverage(name, True, total[key], detail=f"{count(total[key], noun)} {detail}"))
+                found.append(Coverage(name, True, total[key], detail=f"{count(total[key], noun)} {detail}{whose}"))
         waiting = self._sum({rank: Counter(rows=rows) for rank, rows in self._waiting.items()})["rows"]
         for name, rows, reason in (
             ("cache rows", total["unaudited"], f"were freed before they were re-checked; {_LIFT}"),
@@ -74,9 +108,14 @@ class CacheCheck(Check[Step]):
             if number:
                 totals[name] += number
         for event in audit.events:
-            if self.context.req in event.req or self.context.req in (event.other_req or ""):
-                key = event.kind, event.req, event.pos, *event.checkpoints[:1]
-                self._pending.setdefault(key, (event, audit.step, []))[2].append(rank)
+            key = event.kind, event.pos, *event.checkpoints[:1]
+            if event.kind == "kv_changed" or not event.req:
+                replica = self.context.run.headers[rank].coords.dp
+                damage = self._lasting.setdefault((*key, replica, event.slot, event.since), _Damage(event, audit.step))
+            else:
+                damage = self._pending.setdefault((*key, event.req), _Damage(event, audit.step))
+            damage.ranks[rank] = None
+            damage.victims.update(dict.fromkeys(event.victims))
 
     def _sum(self, by_rank: dict[int, Counter[str]]) -> Counter[str]:
         """The ranks of one replica see the same rows."""

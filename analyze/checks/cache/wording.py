@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 from tapreport.analyze.checks.base import finding_of
 from tapreport.analyze.result.finding import Finding
-from tapreport.analyze.result.phrases import listed, ranks_named
+from tapreport.analyze.result.phrases import count, listed, ranks_named
 from tapreport.tap.format.audit import Event
 from tapreport.tap.format.records import Checkpoint
 
 Words = tuple[str, str, str | None]  # title, message, next step
 
 
-def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | None) -> Finding:
+def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | None, victims: list[str]) -> Finding:
     """`seen` is the step by whose end it had happened."""
     title, message, advice = _KINDS.get(event.kind, _unknown)(event, seen)
+    if others := [req for req in victims if req not in (event.req, event.other_req)]:
+        message += f" {listed(others, 4)} read that block too."
     return finding_of(
         event,
         title,
@@ -22,7 +24,8 @@ def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | 
         ranks=ranks,
         layer=checkpoint.layer if checkpoint else None,
         checkpoint=checkpoint.name if checkpoint else None,
-        evidence=event.detail
+        victims=victims or None,
+        evidence={name: value for name, value in event.detail.items() if name != "victims"}
         | {
             "steps": [event.since, seen],
             "slot": event.slot,
@@ -31,6 +34,11 @@ def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | 
         },
         next=advice,
     )
+
+
+def old_weights_caveat(requests: int) -> str | None:
+    served = f"{count(requests, 'request')} {'was' if requests == 1 else 'were'} served"
+    return f"{served} from blocks older than a weight update" if requests else None
 
 
 def _other(event: Event) -> str:
@@ -92,11 +100,17 @@ def _wrong_prefix(event: Event, seen: int) -> Words:
 
 
 def _old_weights_prefix(event: Event, seen: int) -> Words:
-    message = f"{event.req} reused blocks that {event.other_req} wrote before a weight update or an adapter's load."
+    message = f"{event.req} reused blocks that {event.other_req} wrote before a weight update."
     return "a prefix hit on blocks from older weights", message, "reset the prefix cache after an update to avoid this"
 
 
 def _state_changed(event: Event, seen: int) -> Words:
+    if event.detail.get("unwritten"):
+        message = (
+            f"{event.req} took the state after {event.pos} tokens from the prefix cache. Its block was given to "
+            f"{event.detail.get('writer')}, which had not yet computed that far."
+        )
+        return "a prefix hit on a recurrent state that nobody has written", message, None
     message = (
         f"At position {event.pos}, {event.req} starts from a different state than the one written in step "
         f"{event.detail.get('left')}, in {listed(event.checkpoints, 4)}."
@@ -114,6 +128,14 @@ def _plan_mismatch(event: Event, seen: int) -> Words:
     return "a sparse-attention plan is too short", message, None
 
 
+def _null_block(event: Event, seen: int) -> Words:
+    message = (
+        f"Slot {event.slot} holds a NaN or an infinity in {listed(event.checkpoints, 4)}. It is in the block that "
+        "stands for none in block tables, which an attention kernel may read for any request."
+    )
+    return "the null block is not finite", message, "look for a padding row or a dummy step that writes to the cache"
+
+
 def _unknown(event: Event, seen: int) -> Words:
     message = f"A newer recorder saw {event.kind} for {event.req} at position {event.pos}."
     return f"cache event {event.kind}", message, "upgrade tapreport to have it explained"
@@ -128,4 +150,5 @@ _KINDS: dict[str, Callable[[Event, int], Words]] = {
     "old_weights_prefix": _old_weights_prefix,
     "state_changed": _state_changed,
     "plan_mismatch": _plan_mismatch,
+    "nonfinite": _null_block,
 }

@@ -7,7 +7,10 @@ from functools import cached_property
 from tapreport.analyze.result.finding import Finding, Severity
 from tapreport.analyze.result.phrases import count, ranks_named
 from tapreport.analyze.result.weight_findings import weights_finding
-from tapreport.tap.format.weights import DISCARD, UPDATE, WAKE, Weight, WeightsRecord
+from tapreport.tap.format.weights import DISCARD, RELOAD, UPDATE, WAKE, Weight, WeightsRecord
+
+# A trainer may send the same weights twice, for a validation and for the rollouts after it.
+_MOST_SENDS_OF_THE_SAME = 2
 
 Test = Callable[[Weight, Weight], bool]
 
@@ -16,6 +19,14 @@ Test = Callable[[Weight, Weight], bool]
 class Change:
     before: WeightsRecord
     after: WeightsRecord
+    sends: int = 0  # how many updates in a row have brought the parameters that it had before
+
+    @property
+    def sends_after(self) -> int:
+        """An engine that reads its own files again, as after a sleep, is no trainer."""
+        if UPDATE not in self.after.causes or RELOAD in self.after.causes:
+            return self.sends
+        return 1 + self.sends * all(new.buffer or old.hash == new.hash for old, new in self.pairs)
 
     @property
     def follows(self) -> bool:
@@ -58,6 +69,8 @@ def _judge_update(updates: dict[int, Change], step: int) -> Iterator[Finding]:
     elif kept:
         excuse = _excuse(list(updates.values()))
         message = f"All {count(len(kept), 'parameter')} have the bits that they had before the update. {excuse or ''}"
+        if (sends := min(update.sends_after for update in updates.values())) > _MOST_SENDS_OF_THE_SAME:
+            message += f"{sends} updates in a row have brought these weights. "
         if all(update.after.received == 0 for update in updates.values()):
             message += "The model's loader was given no tensor that it knows."
         severity: Severity = "note" if excuse else "fault"
@@ -70,6 +83,8 @@ def _excuse(updates: list[Change]) -> str | None:
     if all(update.after.received == 0 for update in updates):
         return None
     if DISCARD in updates[0].after.causes:
+        if RELOAD not in updates[0].after.causes and all(u.sends_after > _MOST_SENDS_OF_THE_SAME for u in updates):
+            return None
         return "They had been discarded, so it may only have restored them."
     if updates[0].before.weights == 0:
         return "A trainer's first update often sends the weights that the server started with."

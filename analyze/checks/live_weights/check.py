@@ -28,16 +28,26 @@ class LiveWeightsCheck(Check[Step]):
         self._unread: set[str] = set()
         self._wanted = False
         self._changes = 0
+        self._sends: dict[int, int] = {}  # by rank, as in `Change`
+        self._adapters: set[str | None] = {None}
 
     def on_weights(self, rank: int, record: WeightsRecord) -> None:
         self._new[rank] = record
 
     def on_step(self, group: StepGroup[Step]) -> None:
         self._wanted = self._wanted or any(self.context.req in req for req in group.first_rank.reqs)
+        if (adapters := group.first_rank.adapters) and not self._adapters.issuperset(adapters.loaded):
+            self._adapters.update(adapters.loaded)
+            self._sends.clear()  # a trainer of adapters sends the same base weights each time
         if not self._new or not (due := [rank for rank in group.records if rank in self._new]):
             return
         step, new = group.step, {rank: self._new.pop(rank) for rank in due}
-        changes = {rank: Change(self._current[rank], new[rank]) for rank in new if rank in self._current}
+        changes = {
+            rank: Change(self._current[rank], new[rank], self._sends.get(rank, 0))
+            for rank in new
+            if rank in self._current
+        }
+        self._sends |= {rank: change.sends_after for rank, change in changes.items()}
         self._current |= new
         # A rank that the update never reached still has its old record, and its steps still have the old count.
         same = {r: w for r, s in group.records.items() if (w := self._current.get(r)) and w.weights == s.weight_version}

@@ -30,7 +30,7 @@ def blame(
     sides = [(first, second, pair.counterparts[rank]), (second, first, rank)]
     if pair.outvoted:
         return Blame(second, first, "its other twins agree with each other")
-    if np.isinf(pair.distance[checkpoint_index]):
+    if np.isinf(pair.distance_at(checkpoint_index)):
         counts = [
             pair.order.spread(r, t.batch.steps[r].fingerprints.nonfinite[t.row], 0)[checkpoint_index]
             for t, _, r in sides
@@ -48,7 +48,7 @@ def blame(
             side = strays.index(True)
             return Blame(*sides[side][:2], f"its norm there is {ratios[side]:.2g} times the usual")
         oddness = [max(ratio, 1 / max(ratio, 1e-9)) for ratio in ratios]
-        if first.batch is second.batch and oddness[0] > oddness[1] * _SLACK:
+        if first.batch.places == second.batch.places and oddness[0] > oddness[1] * _SLACK:
             return Blame(first, second, None)
     # Decode rests on the cache and on graphs, and prefill is the second opinion.
     if (first.phase, second.phase) == ("decode", "prefill"):
@@ -59,13 +59,15 @@ def blame(
 def _votes(pair: TwinPair, checkpoint_index: int, earlier: Twin | None) -> int:
     """The other twins that side with the first, less those with the second. Rounding may keep them from being equal."""
     first, second = pair.first, pair.second
-    if first.batch is not second.batch:  # a fault that began in between would win the vote
+    if first.batch.places != second.batch.places:  # a fault that began in between would win the vote
         return 0
     keys = first.batch.first_rank.keys
     rows = set(np.flatnonzero(keys == keys[first.row]).tolist()) - {first.row, second.row}
     votes = 0
     for other in [Twin(first.batch, row) for row in rows] + ([earlier] if earlier else []):
-        a, b = (TwinPair(other, twin, pair.headers, pair.order).distance[checkpoint_index] for twin in (first, second))
+        a, b = (
+            TwinPair(other, twin, pair.headers, pair.order).distance_at(checkpoint_index) for twin in (first, second)
+        )
         votes += int(a * _NEARER < b) - int(b * _NEARER < a)
     return votes
 
@@ -77,9 +79,9 @@ def _norms(pair: TwinPair, batch: AlignedStep, rank: int, checkpoint_index: int)
 
 
 def _usual_norms(pair: TwinPair, rank: int, checkpoint_index: int, recent: Sequence[AlignedStep]) -> Floats:
-    """The checkpoint's norms on the other rows of this step and the few before."""
+    """The checkpoint's norms on the other rows of the twins' steps and the latest few."""
     key = pair.second.batch.first_rank.keys[pair.second.row]
-    batches = [batch for batch in (pair.second.batch, *recent) if rank in batch.steps]
+    batches = [batch for batch in (pair.second.batch, pair.first.batch, *recent) if rank in batch.steps]
     norms = np.concatenate(
         [_norms(pair, batch, rank, checkpoint_index)[batch.first_rank.keys != key] for batch in batches]
     )

@@ -7,13 +7,12 @@ import numpy as np
 import orjson
 
 from tapreport.analyze.checks.base import Context
-from tapreport.analyze.reader.aligned_step import AlignedStep
-from tapreport.analyze.reader.stream import StepGroup
-from tapreport.tap.format.hashing import GAMMA
+from tapreport.analyze.reader.aligned_step import AlignedStep, Places
 from tapreport.tap.format.records import Step
+from tapreport.tap.format.types import Hashes
 
 _SCHEMA = """
-CREATE TABLE firsts (key INTEGER PRIMARY KEY, digest, req, step, row, suspect, batch);
+CREATE TABLE firsts (key INTEGER PRIMARY KEY, digest, req, step, row, suspect, doubtful, gap_scale, batch);
 CREATE TABLE batches (id INTEGER PRIMARY KEY, places);
 """
 _SIEVE = 1 << 22
@@ -29,6 +28,8 @@ class FirstRow:
     step: int
     row: int
     suspect: bool  # its request had split from a twin by then
+    doubtful: bool  # its cache may be partly from older weights
+    gap_scale: float | None
     batch: int
 
 
@@ -39,40 +40,35 @@ class PrefixIndex:
         self._sieve = bytearray(_SIEVE)  # most prefixes are new, and a 0 here says so without a query
         self.load = lru_cache(8)(self._load)
 
-    def lookup(self, step: Step) -> dict[int, FirstRow]:
-        """The prefixes of the step's rows that are here, by key."""
-        both = zip(_salted(step), step.keys.tolist(), strict=True)
-        keys = {salted: key for salted, key in both if self._sieve[salted % _SIEVE]}
-        wanted, found = list(keys), {}
+    def lookup(self, keys: Hashes) -> dict[int, FirstRow]:
+        """Those of the keys that are here."""
+        both = zip(keys.view(np.int64).tolist(), keys.tolist(), strict=True)  # the database wants them signed
+        known = {signed: key for signed, key in both if self._sieve[signed % _SIEVE]}
+        wanted, found = list(known), {}
         for start in range(0, len(wanted), _MOST_PARAMETERS):
             some = wanted[start : start + _MOST_PARAMETERS]
             query = f"SELECT * FROM firsts WHERE key IN ({','.join('?' * len(some))})"
             for key, digest, *rest in self._db.execute(query, some):
-                found[keys[key]] = FirstRow(digest % (1 << 64), *rest)
+                found[known[key]] = FirstRow(digest % (1 << 64), *rest)
         return found
 
-    def add(self, group: StepGroup[Step], batch: AlignedStep, rows: list[tuple[int, bool]]) -> None:
-        """`rows` are (row, suspect), for prefixes that are not here yet."""
+    def add(self, batch: AlignedStep, keys: Hashes, rows: list[tuple[int, bool, bool, float]]) -> None:
+        """`rows` are a `FirstRow`'s `row`, `suspect`, `doubtful` and `gap_scale`, for keys that are not here yet."""
         if not rows:
             return
-        places = orjson.dumps([(rank, *group.places[rank]) for rank in batch.steps])
-        number = self._db.execute("INSERT INTO batches (places) VALUES (?)", (places,)).lastrowid
-        keys, digests, reqs = _salted(batch.first_rank), batch.digests.view(np.int64).tolist(), batch.reqs
-        for row, _ in rows:
-            self._sieve[keys[row] % _SIEVE] = 1
+        number = self._db.execute("INSERT INTO batches (places) VALUES (?)", (orjson.dumps(batch.places),)).lastrowid
+        signed, digests = keys.view(np.int64).tolist(), batch.digests.view(np.int64).tolist()
+        reqs, step = batch.reqs, batch.first_rank.step
+        for row, *_ in rows:
+            self._sieve[signed[row] % _SIEVE] = 1
         self._db.executemany(
-            "INSERT INTO firsts VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [(keys[row], digests[row], reqs[row], group.step, row, int(suspect), number) for row, suspect in rows],
+            "INSERT INTO firsts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            [(signed[own[0]], digests[own[0]], reqs[own[0]], step, *own, number) for own in rows],
         )
 
-    def _load(self, number: int) -> AlignedStep:
-        (places,) = self._db.execute("SELECT places FROM batches WHERE id = ?", (number,)).fetchone()
-        return AlignedStep(
-            {rank: self._streams[rank].reread((segment, at)) for rank, segment, at in orjson.loads(places)}
-        )
+    def batch_of(self, first: FirstRow) -> AlignedStep:
+        (places,) = self._db.execute("SELECT places FROM batches WHERE id = ?", (first.batch,)).fetchone()
+        return self.load(tuple(map(tuple, orjson.loads(places))))
 
-
-def _salted(step: Step) -> list[int]:
-    """The rows' keys under the step's weights, signed as the database wants them."""
-    keys = step.keys + np.uint64(step.weight_version * GAMMA % (1 << 64)) if step.weight_version else step.keys
-    return list(keys.view(np.int64).tolist())
+    def _load(self, places: Places) -> AlignedStep:
+        return AlignedStep({rank: self._streams[rank].reread((segment, at)) for rank, segment, at in places}, places)

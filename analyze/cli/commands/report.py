@@ -21,10 +21,13 @@ def register(app: typer.Typer) -> None:
 def report(
     folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="The tap folder, or one of its files.")] = None,
     steps: Annotated[str, typer.Option(metavar="A-B", help="Only these steps: A-B, A-, -B or A.")] = "",
-    req: Annotated[str, typer.Option(metavar="SUBSTR", help="Only requests whose id contains this.")] = "",
+    req: Annotated[str, typer.Option(metavar="SUBSTR", help="Only requests whose id contains this, in any run.")] = "",
     all_pairs: Annotated[bool, typer.Option("--all-pairs", help="List every comparison of twins.")] = False,
-    run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run, not the latest.")] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run and not the latest, or `all`.")] = None,
     tokenizer: Annotated[str | None, typer.Option(metavar="PATH", help="Show tokens as text with this.")] = None,
+    response: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check a client's saved reply. Its id picks the request.")
+    ] = None,
     html: Html = None,
     as_json: Json = False,
     dumps: Annotated[
@@ -45,6 +48,10 @@ def report(
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it would start a thread for each core, and get no work
     from tapreport.analyze.checks.query import Query
     from tapreport.analyze.checks.run import build_report
+    from tapreport.analyze.reader.reply import read_reply
 
-    query = Query(wanted_steps, req, run, all_pairs, tokenizer, charts=html is not None)
+    reply = read_reply(response) if response else None
+    if reply and req not in reply.id and reply.id not in req:
+        raise InputError(f"--req {req} is not the request of --response, whose id is {reply.id}")
+    query = Query(wanted_steps, reply.id if reply else req, run, all_pairs, tokenizer, html is not None, reply)
     finish(build_report(folder, query, foreign_formats()), as_json, html)

@@ -5,18 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from tapreport.analyze.reader.dump import Dump
-from tapreport.tap.noise.bounds import coarsest
-from tapreport.tap.noise.distance import SPIKY, Distances, relative
+from tapreport.tap.noise import limits
+from tapreport.tap.noise.distance import Distances, relative
 from tapreport.tap.noise.divergence import DivergenceDetector
-from tapreport.tap.noise.floor import Floor, Precision
+from tapreport.tap.noise.floor import ComparedRows, Floor
+from tapreport.tap.noise.precision import Precision, coarsest
 
 from .measure import Measure
 from .rows import RowPair
 
-# Multiples of the floor. Above the first, a pattern that rounding never makes is a fault. Above the others, for a row
-# that is erratic or not, the comparison is undecided.
-_WITH_A_PATTERN = 3
-_SUSPECT, _SUSPECT_IF_ERRATIC = 7, 20
 _ROUNDING_CAN_MAKE = ("one_head", "one_shard")
 
 
@@ -35,19 +32,22 @@ def against_noise(rows: RowPair, measures: list[Measure], pos: int, precision: P
     """The measures, marked from the first that exceeds the noise, and whether that is certain."""
     checkpoints = [rows.checkpoint(each.checkpoint) for each in measures]
     checkpoints = [replace(c, discrete=m.integer or c.rescaled) for c, m in zip(checkpoints, measures, strict=True)]
-    floor, zero = Floor.of(_distances(measures), checkpoints, np.array([pos]), precision), np.zeros(1, np.int64)
-    noise, times, erratic = floor.noise[0], floor.error[0] / floor.noise[0], floor.erratic[0]
+    zero = np.zeros(1, np.int64)
+    floor = Floor.of(
+        _distances(measures), checkpoints, ComparedRows(zero, zero + pos, zero, zero > 0, zero > 0), precision
+    )
+    noise, times, erratic = floor.noise[0], floor.error[0] / floor.lone_noise[0], floor.erratic[0]
     measures = [replace(each, noise=own, above=False) for each, own in zip(measures, noise.tolist(), strict=True)]
 
-    detector = DivergenceDetector(floor, zero, zero, zero, zero > 0, precision.after_a_router(checkpoints))
-    faults = [divergence.checkpoint_index for divergence in detector.divergences()]
-    for checkpoint_index in np.flatnonzero((times > _WITH_A_PATTERN) & ~erratic).tolist():
+    divergences = DivergenceDetector(floor).divergences()
+    faults = [divergence.checkpoint_index for divergence in divergences if divergence.certain]
+    for checkpoint_index in np.flatnonzero((times > limits.WITH_A_PATTERN) & ~erratic).tolist():
         if (pattern := rows.pattern(measures[checkpoint_index])) and pattern.name not in _ROUNDING_CAN_MAKE:
             faults.append(checkpoint_index)
-    suspects = np.flatnonzero(times > np.where(erratic, _SUSPECT_IF_ERRATIC, _SUSPECT)).tolist()
-    if (first := min(faults or suspects, default=None)) is None:
+    if (first := min(faults or [each.checkpoint_index for each in divergences], default=None)) is None:
         return measures, True
-    above = (np.arange(len(measures)) >= first) & (floor.error[0] > _WITH_A_PATTERN * noise[first])
+    above = (np.arange(len(measures)) >= first) & (floor.error[0] > limits.WITH_A_PATTERN * noise[first])
+    above[first] = True
     if first and measures[first - 1].integer and measures[first - 1].differing:  # other experts are the cause
         above[first - 1] = True
     return [replace(each, above=own) for each, own in zip(measures, above.tolist(), strict=True)], bool(faults)
@@ -60,6 +60,6 @@ def _distances(measures: list[Measure]) -> Distances:
         distance, _ = relative((each.rel or 0) * norm_b if norm_b else norm_a, norm_b, norm_a)
         distances.distance[0, checkpoint_index] = np.inf if each.nonfinite else distance
         distances.peak[0, checkpoint_index] = min(peak, 1e30)
-        distances.spiky[0, checkpoint_index] = peak > SPIKY * norm_b
+        distances.spiky[0, checkpoint_index] = peak > limits.SPIKY * norm_b
     distances.exact.fill(True)
     return distances

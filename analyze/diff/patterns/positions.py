@@ -58,7 +58,11 @@ def permuted(case: Case) -> Pattern | None:
     if not case.exact:
         changed = np.maximum(_change(good.norms, bad.norms), _change(good.peaks, bad.peaks))
         telling = len(changed) >= _FEWEST_TO_MATCH_COLUMNS or case.noise.max() < 1e-3
-        if telling and mostly((case.distance > 0.5) & (changed <= np.minimum(2 * case.noise, 0.03))):
+        if (
+            telling
+            and not rotated(case)
+            and mostly((case.distance > 0.5) & (changed <= np.minimum(2 * case.noise, 0.03)))
+        ):
             sentence = "It looks permuted: its norm and its largest value are unchanged."
             return Pattern("permuted", sentence, needs_dumps=True)
         return None

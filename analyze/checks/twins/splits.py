@@ -1,0 +1,115 @@
+"""Keeps the differing rows of each pair of requests, and judges them when they jump, pile up or end."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tapreport.analyze.checks.base import Context
+from tapreport.analyze.checks.row_window import Judgement, RowWindow, WindowJudge, WindowRow
+from tapreport.analyze.reader.aligned_step import AlignedStep
+from tapreport.analyze.result.finding import Finding
+from tapreport.tap.format import roles
+from tapreport.tap.format.records import Step
+from tapreport.tap.noise.distance import Distances
+from tapreport.tap.noise.precision import Precision
+
+from .blame import blame
+from .index import PrefixIndex
+from .pair import PairPlace, Twin, TwinPair
+from .wording import split_finding
+
+Window = RowWindow[PairPlace]
+
+
+class SplitFinder:
+    def __init__(self, context: Context[Step], index: PrefixIndex, report: Callable[[Finding, int], None]) -> None:
+        self._context, self._index, self._report = context, index, report
+        self._judge = WindowJudge(context.order, context.heat)
+        self._precision = Precision.of(next(iter(context.run.headers.values())))
+        self._has_indexer = any(each.block == roles.INDEXER for each in context.order.checkpoints)
+        self._windows: dict[str, dict[str, Window]] = defaultdict(
+            dict
+        )  # by the second twin's request, then the first's
+        self._recent: deque[AlignedStep] = deque(maxlen=5)
+        self.broken: set[str] = set()  # live requests that have split from a twin. What follows is a consequence.
+
+    def begin_step(self, batch: AlignedStep) -> None:
+        for req in batch.first_rank.finished:
+            self._close(req)
+            self.broken.discard(req)
+        self._recent.append(batch)
+
+    def add(self, batch: AlignedStep, pairs: list[TwinPair]) -> None:
+        """The step's pairs that differ."""
+        if not self._context.heat:
+            pairs = [pair for pair in pairs if self.broken.isdisjoint((pair.first.req, pair.second.req))]
+        if not pairs:
+            return
+        distances, due = self._measure(batch, pairs), {}
+        jumps = self._judge.has_a_jump(distances, self._precision)
+        for at in sorted(range(len(pairs)), key=lambda at: pairs[at].second.pos):
+            pair, twin = pairs[at], pairs[at].second
+            window = self._windows[twin.req].setdefault(pair.first.req, RowWindow())
+            facts = twin.pos, int(batch.first_rank.tokens[twin.token]), twin.phase == "decode", pair.lockstep
+            window.rows.append(WindowRow(distances[at : at + 1], *facts, pair.place, pair.moved()))
+            if jumps[at] or window.is_full:
+                due[twin.req, pair.first.req] = window
+        judged = {reqs: self._judged(window, is_last=False) for reqs, window in due.items()}
+        for (req, other), judgement in sorted(judged.items(), key=lambda item: item[1].checkpoint_index):
+            if judgement.is_fault:
+                del self._windows[req][other]
+                self._say(judgement, req, other)
+
+    def finish(self) -> None:
+        for req in list(self._windows):
+            self._close(req)
+
+    def _close(self, req: str) -> None:
+        for other, window in self._windows.pop(req, {}).items():
+            self._say(self._judged(window, is_last=True), req, other)
+
+    def _measure(self, batch: AlignedStep, pairs: list[TwinPair]) -> Distances:
+        """The widest of any rank."""
+        order = self._context.order
+        result = Distances.unknown((len(pairs), len(order.checkpoints)))
+        for rank, step in batch.steps.items():
+            if not (shared := [at for at, pair in enumerate(pairs) if rank in pair.counterparts]):
+                continue
+            first = [(pairs[at].first.batch.steps[pairs[at].counterparts[rank]], pairs[at].first.row) for at in shared]
+            recent = [each.steps[rank] for each in self._recent if rank in each.steps]
+            own = self._judge.measure(rank, first, [(step, pairs[at].second.row) for at in shared], recent)
+            result.widen(np.ix_(np.array(shared), order.indices(rank)), own)
+        return result
+
+    def _judged(self, window: Window, is_last: bool) -> Judgement[PairPlace]:
+        # Tiny as they are, float32's errors can tip a route in another batch, or the fp8 values of an indexer.
+        apart = any(row.place.first[0] != row.place.second[0] and not row.lockstep for row in window.rows)
+        return self._judge.judge(window, replace(self._precision, meets_ties=apart or self._has_indexer), is_last)
+
+    def _say(self, judgement: Judgement[PairPlace], req: str, other: str) -> None:
+        if not self.broken.isdisjoint((req, other)):
+            return
+        place, checkpoint_index, context = judgement.row.place, judgement.checkpoint_index, self._context
+        first, second = (Twin(self._index.load(places), row) for places, row in (place.first, place.second))
+        pair = TwinPair(
+            first, second, context.run.headers, context.order, place.key, judgement.row.lockstep, *place[3:]
+        )
+        widest = pair.distance_at(checkpoint_index)
+        ranks = [rank for rank, distance in pair.by_rank.items() if distance[checkpoint_index] >= widest / 4]
+        ranks = ranks or list(pair.by_rank)
+        blamed = None
+        if judgement.divergence:
+            blamed = blame(pair, ranks[0], checkpoint_index, self._recent, self._earlier(pair))
+        if blamed and judgement.is_fault:
+            self.broken.add(blamed.twin.req)
+        folder = context.run.segments[ranks[0]][0].path.parent
+        self._report(split_finding(pair, judgement, ranks, blamed, folder), checkpoint_index)
+
+    def _earlier(self, pair: TwinPair) -> Twin | None:
+        """The first row that had their prefix, if an earlier step did."""
+        first = self._index.lookup(np.array([pair.key], np.uint64)).get(pair.key)
+        if first is None or first.suspect or (batch := self._index.batch_of(first)).places == pair.second.batch.places:
+            return None
+        return Twin(batch, first.row)

@@ -1,0 +1,47 @@
+"""Pairs rows across runs that know one LoRA adapter by different identities, as a trainer and a server do."""
+
+import numpy as np
+
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import count, listed
+from tapreport.tap.format.prefix_keys import with_adapter
+
+from .comparison import RunComparison
+from .recording import Recording
+from .wording import located
+
+
+def match_adapters(good: Recording, bad: Recording) -> None:
+    """Edits the rows' keys, which say what weights an adapter had. Here those may be the very thing that differs.
+
+    An adapter that only one run has is taken for the other's of the same name, or for whatever a trainer had.
+    """
+    sides = good, bad
+    known = [{each.adapter_hash or each.adapter for each in side.requests.values()} for side in sides]
+    has_trainer = any(side.header.engine_name == "transformers" for side in sides)
+    for side, others in zip(sides, known[::-1], strict=True):
+        for number, request in enumerate(map(side.requests.get, side.reqs)):
+            if request and request.adapter and (request.adapter_hash or request.adapter) not in others:
+                rows = np.flatnonzero(side.rows["req"] == number)
+                name = None if has_trainer else request.adapter.partition(":")[0]
+                side.rows["key"][rows] = with_adapter(side.rows["key"][rows], request, name)
+
+
+def adapter_notes(comparison: RunComparison) -> list[Finding]:
+    """An adapter that has not been trained much changes the rows by less than rounding does."""
+    pairs = comparison.pairs
+    sides = [(pairs.good, pairs.good.rows[pairs.good_rows]), (pairs.bad, pairs.rows)]
+    for (trainer, _), (engine, rows) in (sides, sides[::-1]):
+        names = trainer.header.engine.get("adapters")
+        if not isinstance(names, list) or engine.header.engine_name == "transformers":
+            continue
+        bare = np.array([not getattr(engine.requests.get(req), "adapter", True) for req in engine.reqs])[rows["req"]]
+        if bare.any():
+            requests = count(len(np.unique(rows["req"][bare])), "request")
+            message = (
+                f"{trainer.label.capitalize()} has the adapter {listed(names)}, and {engine.label} served {requests} "
+                "without one. That is right only if it was merged into the weights."
+            )
+            where = located(comparison, int(bare.argmax()))
+            return [Finding("wrong_adapter", "note", "only one side has an adapter", message, **where)]
+    return []

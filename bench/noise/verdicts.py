@@ -1,0 +1,78 @@
+"""What each command says of the recordings, a request at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fixtures.faults import Fault
+from tapreport.analyze.checks.query import Query
+from tapreport.analyze.checks.run import build_report
+from tapreport.analyze.diff.align import Alignment
+from tapreport.analyze.diff.comparison import RunComparison
+from tapreport.analyze.diff.judge import Diff
+from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.reference.judge import reference_gap
+from tapreport.analyze.result.finding import Finding, by_severity
+from tapreport.tap.format.roles import layer_in_name
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The findings that rule out a clean verdict, by request."""
+
+    findings: dict[str, list[Finding]]
+    rows: int = 0
+    nearest: float = np.nan  # the largest share of what makes a fault that any rows reach
+
+    def count(self, severity: str) -> int:
+        return sum(own[0].severity == severity for own in self.findings.values() if own)
+
+
+def name_of(req: str | None) -> str:
+    """Without the suffix that vLLM adds."""
+    return (req or "").rpartition("-")[0]
+
+
+def against_twins(tap: Path) -> Outcome:
+    """`tapreport DIR`. Both twins of a finding count as the one that is a victim, or else as its `req`."""
+    result, found = build_report(tap, Query()), defaultdict(list)
+    for finding in (finding for finding in result.findings if finding.decides):
+        found[max(map(name_of, (finding.req, finding.other_req)), key=lambda name: "victim" in name)].append(finding)
+    return Outcome(found, next(check.rows for check in result.checks if check.name == "pairs"))
+
+
+def against(good: Path, bad: Path, reqs: Iterable[str] | None, served: Path | None = None) -> Outcome:
+    """`diff`, or with the reference's tap in the `served` dtype, `reference`: with `--req` for each, or once for all."""
+    sides = Recording(Source(good), "good"), Recording(Source(bad), "bad")
+    rounded = served and Recording(Source(served), "served")
+    names = np.array([name_of(req) for req in sides[1].reqs])[sides[1].rows["req"]]
+    found, rows, nearest = defaultdict(list), 0, np.nan
+    for req in [None] if reqs is None else reqs:
+        pairs = Alignment.of(*sides, among=None if req is None else names == req)
+        comparison = RunComparison.of(pairs, reference_gap(pairs, rounded) if rounded else None)
+        for finding in by_severity(Diff.of(comparison, "mismatch", None, "").findings):
+            found[name_of(finding.req)] += [finding] * finding.decides
+        rows += len(pairs.rows)
+        nearest = _nearest_fault(comparison) if req is None else nearest
+    return Outcome(found, rows, nearest)
+
+
+def names_the_layer(finding: Finding, fault: Fault, layers: int) -> bool:
+    """The fault must lie between its last good checkpoint and its own. A layer's cache row precedes both blocks' ends."""
+    if finding.checkpoint is None:
+        return False
+    layer = layers if finding.layer is None else finding.layer
+    if finding.checkpoint.endswith((".kv", "final")) and (finding.last_good or ".kv").endswith(".kv"):
+        return layer == fault.layer + 1 and layer_in_name(finding.last_good) in (fault.layer, None)
+    return layer == fault.layer
+
+
+def _nearest_fault(comparison: RunComparison) -> float:
+    low, high = 0.0, 1.28
+    for _ in range(7):
+        middle = (low + high) / 2
+        low, high = (middle, high) if replace(comparison.detector, strictness=middle).faults() else (low, middle)
+    return high
