@@ -1,7 +1,6 @@
 """What each command says of the recordings, a request at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -44,24 +43,27 @@ def against_twins(tap: Path) -> Outcome:
     return Outcome(found, next(check.rows for check in result.checks if check.name == "pairs"))
 
 
-def against(good: Path, bad: Path, reqs: Iterable[str] | None, served: Path | None = None) -> Outcome:
-    """`diff`, or with the reference's tap in the `served` dtype, `reference`: with `--req` for each, or once for all."""
+def against(
+    good: Path, bad: Path, reqs: list[str] | None, served: Path | None = None, together: bool = False
+) -> Outcome:
+    """`diff`, or `reference` given its tap in the `served` dtype. Each of `reqs` is judged alone, as by `--req`."""
     sides = Recording(Source(good), "good"), Recording(Source(bad), "bad")
     rounded = served and Recording(Source(served), "served")
     names = np.array([name_of(req) for req in sides[1].reqs])[sides[1].rows["req"]]
     found, rows, nearest = defaultdict(list), 0, np.nan
-    for req in [None] if reqs is None else reqs:
-        pairs = Alignment.of(*sides, among=None if req is None else names == req)
+    together |= reqs is None
+    for group in [reqs] if together else [[req] for req in reqs or ()]:
+        pairs = Alignment.of(*sides, among=None if group is None else np.isin(names, group))
         comparison = RunComparison.of(pairs, reference_gap(pairs, rounded) if rounded else None)
         for finding in by_severity(Diff.of(comparison, "mismatch", None, "").findings):
             found[name_of(finding.req)] += [finding] * finding.decides
         rows += len(pairs.rows)
-        nearest = _nearest_fault(comparison) if req is None else nearest
+        nearest = _nearest_fault(comparison) if together else nearest
     return Outcome(found, rows, nearest)
 
 
 def names_the_layer(finding: Finding, fault: Fault, layers: int) -> bool:
-    """The fault must lie between its last good checkpoint and its own. A layer's cache row precedes both blocks' ends."""
+    """At `light`, a fault in one layer first shows in the next layer's cache row."""
     if finding.checkpoint is None:
         return False
     layer = layers if finding.layer is None else finding.layer

@@ -56,7 +56,7 @@ class DivergenceDetector:
         return int(medians(times, ~np.isnan(times)).argmax())
 
     def at_its_choice(self, divergence: Divergence, distance: Matrix) -> Divergence:
-        """Once rounding has begun, ids are no fault by themselves. They are the cause if they differ just before one."""
+        """Once rounding has begun, ids are no fault by themselves. Those that differ just before one are its cause."""
         checkpoint_index = divergence.checkpoint_index
         while checkpoint_index and self.floor.discrete[checkpoint_index - 1]:
             checkpoint_index -= 1

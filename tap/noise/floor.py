@@ -75,7 +75,7 @@ class Floor:
 
         earlier = _largest_before(error)
         inherited = np.fmax(earlier, _in_context(earlier, rows.reqs) * np.float32(limits.FROM_CONTEXT) * ~settled)
-        inherited = _with_sharp_attention(inherited, distances.peak, checkpoints, precision)
+        inherited = _with_sharp_attention(inherited, distances, checkpoints, precision)
         noise = np.fmax(least, np.minimum(inherited, least * limits.MOST_GROWTH))
         routed, typical = precision.after_a_router(checkpoints), np.zeros(len(checkpoints), np.float32)
         if measured is not None and measured.ndim == 1:
@@ -165,12 +165,18 @@ def _gap_bound(peaks: Matrix, checkpoints: Sequence[Checkpoint], ending: Floats)
 
 
 def _with_sharp_attention(
-    earlier: Matrix, peaks: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision
+    earlier: Matrix, distances: Distances, checkpoints: Sequence[Checkpoint], precision: Precision
 ) -> Matrix:
-    """The rounding that each checkpoint takes over from those before it."""
+    """Attention's scores, and so their rounding, grow as the square of the keys.
+
+    How large a key may be depends on the model's scale. If rounding has passed through the two layers before, it has
+    shown what keys like theirs do.
+    """
     inherited, keys = earlier.copy(), np.flatnonzero(has_role(checkpoints[:-1], roles.KV))
-    sharpened = precision.rounding * np.square(peaks[:, keys].clip(max=1e6) / limits.MILD_KEY)
-    inherited[:, keys + 1] = np.fmax(inherited[:, keys + 1], sharpened)
+    peaks = distances.peak[:, keys].clip(max=1e6)
+    passed = np.pad(np.where(distances.distance[:, keys] > 0, peaks, 0), ((0, 0), (2, 0)))
+    mild = np.minimum(passed[:, 1:-1], passed[:, :-2]).clip(min=limits.MILD_KEY)
+    inherited[:, keys + 1] = np.fmax(inherited[:, keys + 1], precision.rounding * np.square(peaks / mild))
     return inherited
 
 

@@ -53,7 +53,7 @@ class Precision:
     @property
     def widest_rounding(self) -> float:
         """What the median of several healthy rows stays under, at any depth."""
-        return self.at_the_end * max(limits.DRIFT.values())
+        return self.at_the_end * limits.DRIFT[8]
 
     @property
     def at_the_end(self) -> float:
