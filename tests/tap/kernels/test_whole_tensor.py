@@ -7,9 +7,13 @@ from hypothesis import strategies as st
 from tapreport.tap.format.codec import decode_step
 from tapreport.tap.format.fingerprints import RAW, Fingerprints, pack
 from tapreport.tap.kernels.whole_tensor import fingerprint
-from tapreport.tap.noise.distance import distances
+from tapreport.tap.noise.distance import Distances
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.int64, torch.uint8]
+
+
+def distance(good, bad):
+    return Distances.between(fingerprints(good).cells(), fingerprints(bad).cells(), None, np.False_).distance.item()
 
 
 def fingerprints(rows, **options):
@@ -84,15 +88,15 @@ def test_non_finite_values_are_counted_and_masks_are_not():
 @pytest.mark.parametrize("error", [0.002, 0.3])
 def test_distance_estimates_the_relative_error(magnitude, error):
     row, noise = torch.randn(2, 1, 512, generator=torch.manual_seed(3)) * magnitude
-    assert distances(fingerprints(row), 0, fingerprints(row + error * noise), 0)[0] == pytest.approx(error, rel=0.5)
+    assert distance(row, row + error * noise) == pytest.approx(error, rel=0.5)
 
 
 def test_only_identical_bits_are_at_distance_zero():
     row = torch.ones(1, 512)
     nudged = row.clone()
     nudged[0, 7] = torch.nextafter(row[0, 7], row[0, 7] + 1)
-    assert distances(fingerprints(row), 0, fingerprints(row.clone()), 0)[0] == 0
-    assert 0 < distances(fingerprints(row), 0, fingerprints(nudged), 0)[0] < 3e-4
+    assert distance(row, row.clone()) == 0
+    assert 0 < distance(row, nudged) < 3e-4
 
 
 def test_a_fingerprint_takes_64_bytes_at_most():
