@@ -158,12 +158,24 @@ def test_glm5next_matches_its_reference(tmp_path, tap, report):
     assert not re.search(r"lay it out|resid|embed", result.unchecked)
 
 
+QUESTIONS = (
+    "Explain why the sky is blue.",
+    "Write a Python function that merges two sorted lists.",
+    "What is 1234 times 56? Show each step.",
+    "Translate into French: the train leaves at nine.",
+    "Tell a short story about a lighthouse keeper.",
+    "List the planets in order, with one fact each.",
+    "Give a JSON object that describes a bicycle.",
+    "Repeat the word banana forty times.",
+    "Summarise the causes of the First World War.",
+    "How do I undo my last git commit?",
+)
+
+
 @pytest.fixture(scope="module")
 def pretrained(engines, tmp_path_factory):
     """Ten prompts, each with 64 tokens decoded in bfloat16: the tap, and the whole sequences."""
     from transformers import AutoTokenizer
-
-    from bench.noise import QUESTIONS
 
     folder, prompts = tmp_path_factory.mktemp("pretrained"), AutoTokenizer.from_pretrained(SMOL)(list(QUESTIONS))
     asked = [Request(str(n), p, {"max_tokens": 64, "logprobs": None}) for n, p in enumerate(prompts.input_ids)]
