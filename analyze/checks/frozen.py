@@ -12,10 +12,9 @@ from tapreport.analyze.result.phrases import count, listed
 from tapreport.tap.format import roles
 from tapreport.tap.format.records import REPLICATED, Header, Step
 from tapreport.tap.format.types import Hashes, Ints
+from tapreport.tap.noise import limits
 
 from .base import Check, Context, Reported, deeper
-
-_FEWEST_TOKENS = 3  # two ids may share an embedding, as reserved ones do
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class _Stage:
             columns = np.flatnonzero(same[i] & (lead.fingerprints.nonfinite[row] == 0)).tolist()
             streaks = self._streaks[reqs[i]] = {c: old.get(c) or _Streak(*start, {tokens_before[i]}) for c in columns}
             for streak in streaks.values():
-                if len(streak.tokens) < _FEWEST_TOKENS:
+                if len(streak.tokens) < limits.FEWEST_FROZEN_TOKENS:
                     streak.tokens.add(tokens[i])
             yield row, streaks
 
@@ -133,7 +132,9 @@ class FrozenCheck(Check[Step]):
                 if (s := group.records[rank]).fingerprints.hashes.shape == lead.fingerprints.hashes.shape
             ]
             for row, streaks in stage.advance(steps):
-                if frozen := {column: s for column, s in streaks.items() if len(s.tokens) >= _FEWEST_TOKENS}:
+                if frozen := {
+                    column: s for column, s in streaks.items() if len(s.tokens) >= limits.FEWEST_FROZEN_TOKENS
+                }:
                     self._judge(stage.header, steps, row, frozen)
             rows = max(rows, sum(self.context.req in req for req in stage.compared))
         self.rows += rows

@@ -9,14 +9,11 @@ import numpy as np
 
 from tapreport.tap.format import roles
 from tapreport.tap.format.records import Checkpoint
+from tapreport.tap.noise import limits
 from tapreport.tap.noise.floor import Floor
 
 # What every implementation has to agree on, unlike the tensors inside a block.
 _EDGES = (roles.EMBED, roles.BLOCK_IN, roles.HEADS, roles.BLOCK_OUT, roles.RESIDUAL, roles.FINAL, roles.LOGITS)
-_FAR_OFF = 0.1
-_LOUD = 3  # times the floor, for the median row
-_QUIET = 2
-_GROWTH = 8  # what rounding can add on the way to a witness
 
 
 def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list[int]]:
@@ -28,7 +25,9 @@ def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list
             error[at], growth[at] = (np.median(each[rows, at]) for each in (floor.error, floor.growth))
             indices[checkpoint.name if checkpoint.layer is None else checkpoint.name.partition(".")[2]].append(at)
     far_off = {
-        part: own for part, own in indices.items() if np.isfinite(error[own]).all() and error[own].min() > _FAR_OFF
+        part: own
+        for part, own in indices.items()
+        if np.isfinite(error[own]).all() and error[own].min() > limits.OTHER_LAYOUT
     }
     # The floor after a far-off checkpoint has risen with it, so its witnesses are held to the floor before it.
     found: dict[str, list[int]] = {}
@@ -38,10 +37,10 @@ def other_layouts(floor: Floor, checkpoints: list[Checkpoint]) -> dict[str, list
         noise = float(np.median(floor.noise[:, own[0]]))
         edges = sorted(at for name in edge_parts - {part, *found} for at in indices.get(name, ()) if at > own[0])
         witnesses = [at for at in edges if at < own[1]] or edges[:1] if len(own) > 1 else edges
-        quiet = bool(witnesses) and error[witnesses].max() < min(_FAR_OFF, _GROWTH * noise)
+        quiet = bool(witnesses) and error[witnesses].max() < min(limits.OTHER_LAYOUT, limits.LAYOUT_GROWTH * noise)
         # Nothing in a prefill need read the cache, so there only the same values in another order pass.
-        same_norm = np.abs(growth[own]).max() < _QUIET * noise
-        if quiet and error[own[0]] > _LOUD * noise and (role_of[part] != roles.KV or same_norm):
+        same_norm = np.abs(growth[own]).max() < limits.LAYOUT_QUIET * noise
+        if quiet and error[own[0]] > limits.LAYOUT_LOUD * noise and (role_of[part] != roles.KV or same_norm):
             found[part] = own
     return found
 

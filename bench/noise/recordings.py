@@ -19,7 +19,7 @@ from tapreport.tap.format.fingerprints import Fingerprints, pack
 from tapreport.tap.format.records import Step, has_role
 from tapreport.tap.format.step_range import StepRange
 
-from .traffic import Traffic
+from .traffic import Side
 
 LEVELS = ("light", "deep")
 _ENGINE = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "max_model_len": 256, "block_size": 16}
@@ -27,7 +27,7 @@ _ENGINE = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "max_model_len": 2
 
 @dataclass(frozen=True)
 class Recordings:
-    """Of one model in one dtype. `side` is `healthy` or `damaged`."""
+    """Of one model in one dtype. `side` names one of the traffic's."""
 
     folder: Path
     model: str
@@ -42,14 +42,13 @@ class Recordings:
     def outputs(self, side: str) -> dict[str, list[int]]:
         return dict(json.loads((self.folder / f"{side}.json").read_text()))
 
-    def serve(self, engines: Engines, traffic: Traffic) -> None:
-        for side, requests, faults in (("healthy", traffic.healthy, {}), ("damaged", traffic.damaged, traffic.faults)):
-            if not (done := self.folder / f"{side}.json").exists():
-                shutil.rmtree(tap := self.tap(side, "deep"), ignore_errors=True)
-                env = {"VLLM_TAP": "deep", "VLLM_TAP_DIR": str(tap), "VLLM_TAP_VECTORS": "off"}
-                engine = _ENGINE | {"dtype": self.dtype}
-                served = engines.run(self.model, requests, engine=engine, env=env, faults=list(faults.values()))
-                done.write_text(json.dumps(served.tokens))
+    def serve(self, engines: Engines, name: str, side: Side) -> None:
+        if not (done := self.folder / f"{name}.json").exists():
+            shutil.rmtree(tap := self.tap(name, "deep"), ignore_errors=True)
+            env = {"VLLM_TAP": "deep", "VLLM_TAP_DIR": str(tap), "VLLM_TAP_VECTORS": "off"}
+            engine, faults = _ENGINE | {"dtype": self.dtype}, list(side.faults.values())
+            served = engines.run(self.model, side.requests, engine=engine, env=env, faults=faults)
+            done.write_text(json.dumps(served.tokens))
 
     def replay(self, reqs: dict[str, list[str]]) -> None:
         """Runs some requests of each side through transformers, as `tapreport reference` does."""

@@ -1,5 +1,6 @@
 """The models and dtypes that are measured, and each one's recordings and verdicts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -7,7 +8,7 @@ from typing import Self
 from fixtures.engines import Engines
 
 from .recordings import Recordings
-from .traffic import Traffic, make_traffic
+from .traffic import FAINT_FACTORS, Traffic, make_traffic
 from .verdicts import Outcome, against, against_twins, names_the_layer
 
 # No threshold is set from GPT-2.
@@ -23,11 +24,14 @@ _HEALTHY_REPLAYED = 32
 
 @dataclass(frozen=True)
 class Damage:
-    """Of the faults that changed their request's output, by victim."""
-
+    victims: list[str]
     clean: list[str]
     unexplained: list[str]
     misplaced: list[str]  # not clean, but the first finding is in another layer
+
+    @property
+    def placed(self) -> int:
+        return len(self.victims) - len(self.clean) - len(self.misplaced)
 
 
 @dataclass(frozen=True)
@@ -39,33 +43,46 @@ class Setup:
     def of(cls, folder: Path, name: str, dtype: str, prompts: int) -> Self:
         return cls(make_traffic(MODELS[name], prompts), Recordings(folder / f"{name}-{dtype}", MODELS[name], dtype))
 
-    def record(self, engines: Engines) -> None:
-        self.recordings.serve(engines, self.traffic)
-        healthy = [request.id for request in self.traffic.healthy[:_HEALTHY_REPLAYED]]
-        self.recordings.replay({"healthy": healthy, "damaged": self.victims()})
+    def record(self, engines: Engines, sides: Sequence[str] = ("healthy", "damaged", "faint")) -> None:
+        for name in sides:
+            self.recordings.serve(engines, name, self.traffic.sides[name])
+        healthy = [request.id for request in self.traffic.sides["healthy"].requests[:_HEALTHY_REPLAYED]]
+        self.recordings.replay({name: healthy if name == "healthy" else self.victims(name) for name in sides})
 
-    def victims(self) -> list[str]:
-        """Those whose output differs from their healthy twin's."""
-        outputs = self.recordings.outputs("damaged")
-        return [name for name in self.traffic.faults if outputs[name] != outputs[name.replace("victim", "again")]]
+    def victims(self, side: str) -> list[str]:
+        """Of the damaged ones, only those whose output differs from their healthy twin's."""
+        outputs, names = self.recordings.outputs(side), self.traffic.sides[side].faults
+        return [name for name in names if side == "faint" or outputs[name] != outputs[_twin_of(name)]]
 
     def outcome(self, side: str, level: str, other: str) -> Outcome:
         """`other` is one of `AGAINST`."""
-        tap, dtype, reqs = self.recordings.tap, self.recordings.dtype, self.victims() if side == "damaged" else None
+        tap, dtype, reqs = self.recordings.tap, self.recordings.dtype, self.victims(side) or None
         if other == "twin":
             return against_twins(tap(side, level))
         if other == "reference":
             return against(tap(side, level, "float32"), tap(side, level), reqs, tap(side, level, dtype))
-        if reqs is None:  # the victims' twins are a second healthy run, in other batches
-            reqs = [name.replace("victim", "again") for name in self.traffic.faults]
-        return against(tap("healthy", level), tap("damaged", level), reqs, together=side == "healthy")
+        if side == "healthy":  # the victims' twins are a second healthy run, in other batches
+            twins = list(map(_twin_of, self.traffic.sides["damaged"].faults))
+            return against(tap(side, level), tap("damaged", level), twins, together=True)
+        return against(tap("healthy", level), tap(side, level), reqs)
 
-    def damage(self, level: str, other: str) -> Damage:
-        found, victims = self.outcome("damaged", level, other).findings, self.victims()
+    def damage(self, side: str, level: str, other: str) -> Damage:
+        found, victims = self.outcome(side, level, other).findings, self.victims(side)
         first = {name: found[name][0] for name in victims if found.get(name)}
-        faults, layers = self.traffic.faults, self.traffic.layers
+        faults, layers = self.traffic.sides[side].faults, self.traffic.layers
         return Damage(
+            victims,
             [name for name in victims if name not in first],
             [name for name, finding in first.items() if finding.severity != "fault"],
             [name for name, finding in first.items() if not names_the_layer(finding, faults[name], layers)],
         )
+
+    def smallest_seen(self, level: str, other: str) -> float | None:
+        """The factor from which on no faint fault is clean."""
+        faults = self.traffic.sides["faint"].faults
+        missed = max((faults[name].factor for name in self.damage("faint", level, other).clean), default=1)
+        return next((factor for factor in FAINT_FACTORS if factor > missed), None)
+
+
+def _twin_of(victim: str) -> str:
+    return victim.replace("victim", "again")

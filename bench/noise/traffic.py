@@ -54,13 +54,23 @@ _RARE_SAMPLING: tuple[dict[str, Any], ...] = (  # the rig interprets their kerne
     {"frequency_penalty": 0.5},
 )
 _FAULTS = (("scale", (0, 0.5, 1.5, 2, 3, 10, -1)), ("noise", (0.5, 1, 2, 4)), ("other_row", (1,)))
+FAINT_FACTORS = (1.02, 1.05, 1.1, 1.25, 1.5, 2, 4)
+_FAINT_DEPTHS = (0.25, 0.5, 0.75)
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one engine serves."""
+
+    requests: list[Request]
+    faults: dict[str, Fault]  # by victim
 
 
 @dataclass(frozen=True)
 class Traffic:
-    healthy: list[Request]  # `base-N` is what `victim-N` and its twin `again-N` send
-    damaged: list[Request]
-    faults: dict[str, Fault]  # by victim
+    """`victim-N` and its twin `again-N` send what the healthy side's `base-N` does."""
+
+    sides: dict[str, Side]  # `healthy`, `damaged` and `faint`
     layers: int
 
 
@@ -87,7 +97,16 @@ def make_traffic(model: str, prompts: int, seed: int = 0) -> Traffic:
     victims = [replace(base, id=f"victim-{n:03}") for n, base in enumerate(bases)]
     twins = [_resent(base, f"again-{n:03}", rng) for n, base in enumerate(bases)]
     faults = {victim.id: _fault(victim, config, rng) for victim in victims}
-    return Traffic(healthy, victims + twins, faults, config.num_hidden_layers)
+    faint = {
+        victim.id: _faint_fault(victim, config, *place)
+        for victim, place in zip(victims, product(FAINT_FACTORS, _FAINT_DEPTHS), strict=False)
+    }
+    sides = {
+        "healthy": Side(healthy, {}),
+        "damaged": Side(victims + twins, faults),
+        "faint": Side(victims[: len(faint)] + twins[: len(faint)], faint),
+    }
+    return Traffic(sides, config.num_hidden_layers)
 
 
 def _tokens(tokenizer: Any, text: str, chat: bool) -> list[int]:
@@ -116,9 +135,19 @@ def _resent(base: Request, name: str, rng: Random) -> Request:
 def _fault(victim: Request, config: Any, rng: Random) -> Fault:
     """In one step, in three, or from some step on."""
     kind, factors = rng.choices(_FAULTS, (5, 3, 1))[0]
-    blocks = {"gpt2": ("attn", "mlp"), "granitemoe": ("self_attn", "block_sparse_moe")}
-    module = rng.choice(blocks.get(config.model_type, ("self_attn", "mlp")))
+    module = rng.choice(_blocks(config))
     first = len(victim.prompt) - 1 + rng.randrange(6)
     positions = first, first + rng.choice([0, 2, NEW_TOKENS])
     layer = rng.randrange(config.num_hidden_layers)
     return Fault(kind, victim.id, positions=positions, layer=layer, module=module, factor=rng.choice(factors))
+
+
+def _faint_fault(victim: Request, config: Any, factor: float, depth: float) -> Fault:
+    """One MLP's output is too large in every row that a token is sampled from."""
+    positions, layer = (len(victim.prompt) - 1, len(victim.prompt) + NEW_TOKENS), int(depth * config.num_hidden_layers)
+    return Fault("scale", victim.id, positions=positions, layer=layer, module=_blocks(config)[1], factor=factor)
+
+
+def _blocks(config: Any) -> tuple[str, str]:
+    names = {"gpt2": ("attn", "mlp"), "granitemoe": ("self_attn", "block_sparse_moe")}
+    return names.get(config.model_type, ("self_attn", "mlp"))

@@ -1,7 +1,7 @@
 """What each command says of the recordings, a request at a time."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,6 @@ class Outcome:
 
     findings: dict[str, list[Finding]]
     rows: int = 0
-    nearest: float = np.nan  # the largest share of what makes a fault that any rows reach
 
     def count(self, severity: str) -> int:
         return sum(own[0].severity == severity for own in self.findings.values() if own)
@@ -46,11 +45,14 @@ def against_twins(tap: Path) -> Outcome:
 def against(
     good: Path, bad: Path, reqs: list[str] | None, served: Path | None = None, together: bool = False
 ) -> Outcome:
-    """`diff`, or `reference` given its tap in the `served` dtype. Each of `reqs` is judged alone, as by `--req`."""
+    """`diff`, or `reference` given its tap in the `served` dtype.
+
+    Unless `together`, each of `reqs` is judged alone, as by `--req`.
+    """
     sides = Recording(Source(good), "good"), Recording(Source(bad), "bad")
     rounded = served and Recording(Source(served), "served")
     names = np.array([name_of(req) for req in sides[1].reqs])[sides[1].rows["req"]]
-    found, rows, nearest = defaultdict(list), 0, np.nan
+    found, rows = defaultdict(list), 0
     together |= reqs is None
     for group in [reqs] if together else [[req] for req in reqs or ()]:
         pairs = Alignment.of(*sides, among=None if group is None else np.isin(names, group))
@@ -58,8 +60,7 @@ def against(
         for finding in by_severity(Diff.of(comparison, "mismatch", None, "").findings):
             found[name_of(finding.req)] += [finding] * finding.decides
         rows += len(pairs.rows)
-        nearest = _nearest_fault(comparison) if together else nearest
-    return Outcome(found, rows, nearest)
+    return Outcome(found, rows)
 
 
 def names_the_layer(finding: Finding, fault: Fault, layers: int) -> bool:
@@ -70,11 +71,3 @@ def names_the_layer(finding: Finding, fault: Fault, layers: int) -> bool:
     if finding.checkpoint.endswith((".kv", "final")) and (finding.last_good or ".kv").endswith(".kv"):
         return layer == fault.layer + 1 and layer_in_name(finding.last_good) in (fault.layer, None)
     return layer == fault.layer
-
-
-def _nearest_fault(comparison: RunComparison) -> float:
-    low, high = 0.0, 1.28
-    for _ in range(7):
-        middle = (low + high) / 2
-        low, high = (middle, high) if replace(comparison.detector, strictness=middle).faults() else (low, middle)
-    return high

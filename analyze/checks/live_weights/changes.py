@@ -8,9 +8,7 @@ from tapreport.analyze.result.finding import Finding, Severity
 from tapreport.analyze.result.phrases import count, ranks_named
 from tapreport.analyze.result.weight_findings import weights_finding
 from tapreport.tap.format.weights import DISCARD, RELOAD, UPDATE, WAKE, Weight, WeightsRecord
-
-# A trainer may send the same weights twice, for a validation and for the rollouts after it.
-_MOST_SENDS_OF_THE_SAME = 2
+from tapreport.tap.noise import limits
 
 Test = Callable[[Weight, Weight], bool]
 
@@ -69,7 +67,7 @@ def _judge_update(updates: dict[int, Change], step: int) -> Iterator[Finding]:
     elif kept:
         excuse = _excuse(list(updates.values()))
         message = f"All {count(len(kept), 'parameter')} have the bits that they had before the update. {excuse or ''}"
-        if (sends := min(update.sends_after for update in updates.values())) > _MOST_SENDS_OF_THE_SAME:
+        if (sends := min(update.sends_after for update in updates.values())) > limits.MOST_SENDS_OF_THE_SAME:
             message += f"{sends} updates in a row have brought these weights. "
         if all(update.after.received == 0 for update in updates.values()):
             message += "The model's loader was given no tensor that it knows."
@@ -83,7 +81,9 @@ def _excuse(updates: list[Change]) -> str | None:
     if all(update.after.received == 0 for update in updates):
         return None
     if DISCARD in updates[0].after.causes:
-        if RELOAD not in updates[0].after.causes and all(u.sends_after > _MOST_SENDS_OF_THE_SAME for u in updates):
+        if RELOAD not in updates[0].after.causes and all(
+            u.sends_after > limits.MOST_SENDS_OF_THE_SAME for u in updates
+        ):
             return None
         return "They had been discarded, so it may only have restored them."
     if updates[0].before.weights == 0:

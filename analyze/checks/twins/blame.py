@@ -7,12 +7,9 @@ import numpy as np
 
 from tapreport.analyze.reader.aligned_step import AlignedStep
 from tapreport.tap.format.types import Floats
+from tapreport.tap.noise import limits
 
 from .pair import Twin, TwinPair
-
-_SLACK = 1.25  # how far outside its neighbours' range a healthy norm may fall
-_FEWEST_NORMS = 3  # that make a range
-_NEARER = 4  # how many times nearer to one twin a third must be to take its side
 
 
 @dataclass(frozen=True)
@@ -43,12 +40,12 @@ def blame(
     usual = _usual_norms(pair, rank, checkpoint_index, recent)
     if len(usual):
         ratios = [norm / float(np.median(usual)) for norm in norms]
-        strays = [not usual.min() / _SLACK <= norm <= usual.max() * _SLACK for norm in norms]
-        if strays[0] != strays[1] and len(usual) >= _FEWEST_NORMS:
+        strays = [not usual.min() / limits.NORM_SLACK <= norm <= usual.max() * limits.NORM_SLACK for norm in norms]
+        if strays[0] != strays[1] and len(usual) >= limits.FEWEST_NORMS:
             side = strays.index(True)
             return Blame(*sides[side][:2], f"its norm there is {ratios[side]:.2g} times the usual")
         oddness = [max(ratio, 1 / max(ratio, 1e-9)) for ratio in ratios]
-        if first.batch.places == second.batch.places and oddness[0] > oddness[1] * _SLACK:
+        if first.batch.places == second.batch.places and oddness[0] > oddness[1] * limits.NORM_SLACK:
             return Blame(first, second, None)
     # Decode rests on the cache and on graphs, and prefill is the second opinion.
     if (first.phase, second.phase) == ("decode", "prefill"):
@@ -68,7 +65,7 @@ def _votes(pair: TwinPair, checkpoint_index: int, earlier: Twin | None) -> int:
         a, b = (
             TwinPair(other, twin, pair.headers, pair.order).distance_at(checkpoint_index) for twin in (first, second)
         )
-        votes += int(a * _NEARER < b) - int(b * _NEARER < a)
+        votes += int(a * limits.NEARER < b) - int(b * limits.NEARER < a)
     return votes
 
 

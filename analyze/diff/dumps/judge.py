@@ -9,6 +9,7 @@ from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import agree_through, count, listed, percent
 from tapreport.analyze.result.result import Result
 from tapreport.tap.format.records import LOCAL, Uncovered
+from tapreport.tap.noise import limits
 
 from .measure import Measure, measure
 from .pairing import pair_rows, same_prefix
@@ -16,13 +17,11 @@ from .rounding import against_noise, precision_of
 from .rows import RowPair
 from .summary import comparison_result
 
-DEFAULT_REL = 0.05  # for dumps that have no noise floor
-
 
 def compare_dumps(first: Path, second: Path, pos: int, reqs: list[str], rel: float | None) -> Result:
     a, b = load_dump(first), load_dump(second)
     precision = precision_of(a, b) if rel is None else None
-    rel = DEFAULT_REL if rel is None and precision is None else rel
+    rel = limits.DEFAULT_REL if rel is None and precision is None else rel
     i, j = pair_rows(a, b, pos, reqs)
     rows = [a.rows[i], b.rows[j]]
     where = {"step": a.step, "rank": a.rank, "req": rows[0]["req"], "other_req": rows[1]["req"], "pos": pos}

@@ -8,10 +8,9 @@ from tapreport.analyze.diff.patterns import Case, Others, Pattern, Side, explain
 from tapreport.analyze.reader.dump import Dump
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.roles import layer_in_name
+from tapreport.tap.noise import limits
 
 from .measure import Measure
-
-_USUAL_NOISE = 0.01  # without a floor
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class RowPair:
         heads = (checkpoint.heads or 0) // max(1, checkpoint.shards)
         own, tp = replace(checkpoint, heads=heads or None, shards=1), self.a.extra.get("tp")
         sides = Side.of(good, checkpoint.masked), Side.of(bad, checkpoint.masked)
-        noise = np.array([measure.noise or _USUAL_NOISE])
+        noise = np.array([measure.noise or limits.NOISE_WITHOUT_A_FLOOR])
         return explain(Case(own, *sides, noise, True, tp if isinstance(tp, int) else 1, self._others(name)))
 
     def _others(self, name: str) -> Others | None:

@@ -6,10 +6,9 @@ import numpy as np
 
 from tapreport.analyze.result.phrases import count
 from tapreport.tap.format import roles
+from tapreport.tap.noise import limits
 
 from .case import Case, Pattern, length, mostly
-
-_FEWEST_FOR_AN_OFFSET = 3
 
 
 def nonfinite(case: Case) -> Pattern | None:
@@ -53,7 +52,7 @@ def offset(case: Case) -> Pattern | None:
         return Pattern("offset", f"It is offset by {amount:.3g} in every element.", {"offset": amount})
     # Rows that are much alike differ alike under any fault.
     variety = length(good - good.mean(0)) / case.good.norms.clip(min=1e-30)
-    if len(good) >= _FEWEST_FOR_AN_OFFSET and case.fits(case.left_by(good + added.mean(0)), variety):
+    if len(good) >= limits.FEWEST_FOR_AN_OFFSET and case.fits(case.left_by(good + added.mean(0)), variety):
         return Pattern("offset", "It is offset by the same vector in every row, as by a wrong bias.")
     return None
 

@@ -9,9 +9,7 @@ import numpy as np
 
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.types import Flags, Floats, Ints
-
-_TOLERANCE = 3  # times the noise floor
-_UNEXPLAINED = 1 / 3  # of the difference
+from tapreport.tap.noise import limits
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,10 @@ class Case:
 
     def fits(self, left: Floats, strictness: Floats | float = 1.0) -> bool:
         """What is left must be rounding, and far less than the difference."""
-        return mostly(left <= np.minimum(_TOLERANCE * self.noise, _UNEXPLAINED * self.distance * strictness))
+        return mostly(
+            left
+            <= np.minimum(limits.PATTERN_TOLERANCE * self.noise, limits.PATTERN_LEAVES * self.distance * strictness)
+        )
 
 
 def length(values: Floats) -> Floats:

@@ -6,11 +6,11 @@ import numpy as np
 
 from tapreport.tap.format import roles
 from tapreport.tap.format.types import Floats
+from tapreport.tap.noise import limits
 
 from .arithmetic import scaled, zeroed
 from .case import Case, Pattern, Side, length, mostly
 
-_FEWEST_TO_MATCH_COLUMNS = 8
 _COLUMNS_MATCHED = 32
 
 
@@ -57,18 +57,18 @@ def permuted(case: Case) -> Pattern | None:
     good, bad = case.good, case.bad
     if not case.exact:
         changed = np.maximum(_change(good.norms, bad.norms), _change(good.peaks, bad.peaks))
-        telling = len(changed) >= _FEWEST_TO_MATCH_COLUMNS or case.noise.max() < 1e-3
+        telling = len(changed) >= limits.FEWEST_FOR_AN_ORDER or case.noise.max() < limits.FINE_FLOOR
         if (
             telling
             and not rotated(case)
-            and mostly((case.distance > 0.5) & (changed <= np.minimum(2 * case.noise, 0.03)))
+            and mostly((case.distance > limits.PERMUTED) & (changed <= np.minimum(2 * case.noise, limits.KEPT_NORM)))
         ):
             sentence = "It looks permuted: its norm and its largest value are unchanged."
             return Pattern("permuted", sentence, needs_dumps=True)
         return None
     left = length(np.sort(bad.values) - np.sort(good.values)) / bad.norms.clip(min=1e-30)
     # Any two wide rows with one distribution are this close when they are sorted.
-    by_chance = 0.3 / np.sqrt(good.values.shape[1])
+    by_chance = limits.SORTED_BY_CHANCE / np.sqrt(good.values.shape[1])
     if case.fits(left, 0.1) and (mostly(left < by_chance) or _columns_match(case)):
         return Pattern("permuted", "It is permuted: the same values, in another order.")
     return None
@@ -76,8 +76,8 @@ def permuted(case: Case) -> Pattern | None:
 
 def rotated(case: Case) -> Pattern | None:
     """Any other error of this size would lengthen the row by half its square."""
-    kept = _change(case.good.norms, case.bad.norms) <= np.minimum(case.noise, case.distance**2 / 20)
-    if case.checkpoint.rotary and len(kept) >= _FEWEST_TO_MATCH_COLUMNS and mostly(kept):
+    kept = _change(case.good.norms, case.bad.norms) <= np.minimum(case.noise, case.distance**2 * limits.ROTATED_GROWTH)
+    if case.checkpoint.rotary and len(kept) >= limits.FEWEST_FOR_AN_ORDER and mostly(kept):
         return Pattern("rotated", "It is turned and keeps its norm, as under RoPE with other positions or pairs.")
     return None
 
@@ -98,4 +98,4 @@ def _columns_match(case: Case) -> bool:
     good, bad = case.good.values.T, case.bad.values.T
     changed = bad[np.argsort(length(bad - good))[-_COLUMNS_MATCHED:]]
     left = np.array([length(good - column).min() for column in changed]) / length(changed).clip(min=1e-30)
-    return good.shape[1] >= _FEWEST_TO_MATCH_COLUMNS and mostly(left < 0.15)
+    return good.shape[1] >= limits.FEWEST_FOR_AN_ORDER and mostly(left < limits.SAME_COLUMN)

@@ -23,7 +23,7 @@ def test_a_tap_whose_budget_removed_its_oldest_steps(record, tap, report):
 
 def test_a_request_in_the_older_of_two_pods(record, tap, report):
     for pod, name in (("b", "victim"), ("a", "healthy")):
-        env, faults = {"VLLM_TAP_DIR": str(tap / pod)}, [Fault("nan", "victim", layer=1)]
+        env, faults = {"VLLM_TAP_DIR": str(tap / pod)}, [Fault("scale", "victim", layer=1, factor=float("nan"))]
         record("mistral", [Request(name, ids(1, 8), {"max_tokens": 4})], env=env, faults=faults)
     assert faults_of(report(tap, "--req", "victim")) == {("victim", "nonfinite")}
     assert report(tap, "--req", "healthy").code == 0
