@@ -52,7 +52,7 @@ def against(
     sides = Recording(Source(good), "good"), Recording(Source(bad), "bad")
     rounded = served and Recording(Source(served), "served")
     names = np.array([name_of(req) for req in sides[1].reqs])[sides[1].rows["req"]]
-    found, rows = defaultdict(list), 0
+    found, rows = defaultdict[str, list[Finding]](list), 0
     together |= reqs is None
     for group in [reqs] if together else [[req] for req in reqs or ()]:
         pairs = Alignment.of(*sides, among=None if group is None else np.isin(names, group))
