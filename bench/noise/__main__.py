@@ -15,7 +15,7 @@ from .margins import watching
 from .recordings import LEVELS
 from .setups import AGAINST, DTYPES, MODELS, Setup
 
-_PROMPTS = 120
+_PROMPTS = 150
 _COLUMNS = (
     "Model",
     "Level",

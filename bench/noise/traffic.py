@@ -38,6 +38,9 @@ _TOPICS = (
     "chess openings",
     "the Nile delta",
     "jazz piano",
+    "a tax return",
+    "honey bees",
+    "the printing press",
 )
 _SAMPLING: tuple[dict[str, Any], ...] = (
     {},

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
@@ -86,14 +87,23 @@ class _WideProducts(TorchFunctionMode):
     """Multiplies 16-bit matrices in float32 and rounds once, as GPUs do. Most CPUs are far slower in 16 bits."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func in (linear, torch.addmm)
-            and not kwargs
-            and args[0].is_cpu
-            and args[0].itemsize == args[1].itemsize == 2
-        ):
-            return func(*(None if arg is None else arg.float() for arg in args)).to(args[0].dtype)
+        products = linear, torch.addmm, torch._grouped_mm
+        if func in products and args[0].is_cpu and args[0].itemsize == args[1].itemsize == 2:
+            options = {name: value for name, value in (kwargs or {}).items() if value is not None}
+            if func is not torch._grouped_mm and not options:
+                return func(*(None if arg is None else arg.float() for arg in args)).to(args[0].dtype)
+            if options.keys() == {"offs"} and (args[0].ndim, args[1].ndim) == (2, 3):
+                return _by_expert(*args, options["offs"].tolist())
         return func(*args, **kwargs or {})
+
+
+def _by_expert(rows: Tensor, weights: Tensor, ends: list[int]) -> Tensor:
+    """Only one expert at a time is held in float32."""
+    result = rows.new_zeros(len(rows), weights.shape[2])
+    for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
+        if end > start:
+            result[start:end] = rows[start:end].float() @ weight.float()
+    return result
 
 
 def _auto_class(config: Any) -> Any:

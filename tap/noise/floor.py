@@ -75,8 +75,10 @@ class Floor:
 
         earlier = _largest_before(error)
         inherited = np.fmax(earlier, _in_context(earlier, rows.reqs) * np.float32(limits.FROM_CONTEXT) * ~settled)
-        inherited = _with_sharp_attention(inherited, distances, checkpoints, precision)
-        noise = np.fmax(least, np.minimum(inherited, least * limits.MOST_GROWTH))
+        sharp = np.zeros_like(error)
+        if measured is None or measured.ndim == 1:  # a reference's own rounding has it
+            sharp = _sharp_attention(error, distances, checkpoints, rows, precision)
+        noise = np.fmax(least, np.minimum(np.fmax(inherited, sharp), least * limits.MOST_GROWTH))
         routed, typical = precision.after_a_router(checkpoints), np.zeros(len(checkpoints), np.float32)
         if measured is not None and measured.ndim == 1:
             noise = np.fmax(noise, typical := np.nan_to_num(measured))
@@ -94,7 +96,9 @@ class Floor:
         onset[~first] = np.inf
         flips = _flip_sizes(distance, checkpoints, precision) * (routed & ~settled)
         depth = max((each.layer or 0 for each in checkpoints), default=0) / limits.CALIBRATED_LAYERS
-        ending = np.fmax(precision.at_the_end * max(depth, 1) ** 0.5 + by_position.max(initial=0), typical / 2)
+        magnified = medians(np.minimum(np.minimum(sharp, noise), error), known).max(initial=0)
+        ending = precision.at_the_end * max(depth, 1) ** 0.5 + by_position.max(initial=0)
+        ending = np.fmax(ending, np.fmax(typical, magnified) / 2)
         via_residual = (crossed == 1) & np.array([(each.layer or 0) > 1 for each in checkpoints], bool)
         return cls(
             rows,
@@ -164,20 +168,23 @@ def _gap_bound(peaks: Matrix, checkpoints: Sequence[Checkpoint], ending: Floats)
     return np.asarray(limits.GAP * (ending[-1] if len(ending) else np.inf) * np.fmax(peak, usual))
 
 
-def _with_sharp_attention(
-    earlier: Matrix, distances: Distances, checkpoints: Sequence[Checkpoint], precision: Precision
+def _sharp_attention(
+    error: Matrix, distances: Distances, checkpoints: Sequence[Checkpoint], rows: ComparedRows, precision: Precision
 ) -> Matrix:
-    """Attention's scores, and so their rounding, grow as the square of the keys.
+    """The floor just after each cache row. Attention magnifies its keys' rounding by the square of their size.
 
     How large a key may be depends on the model's scale. If rounding has passed through the two layers before, it has
-    shown what keys like theirs do.
+    shown what keys like theirs do. And as it hits all rows, the median one shows how much there is.
     """
-    inherited, keys = earlier.copy(), np.flatnonzero(has_role(checkpoints[:-1], roles.KV))
-    peaks = distances.peak[:, keys].clip(max=1e6)
-    passed = np.pad(np.where(distances.distance[:, keys] > 0, peaks, 0), ((0, 0), (2, 0)))
+    floor, keys = np.zeros_like(error), np.flatnonzero(has_role(checkpoints[:-1], roles.KV))
+    peaks, off = distances.peak[:, keys].clip(max=1e6), distances.distance[:, keys]
+    passed = np.pad(np.where(off > 0, peaks, 0), ((0, 0), (2, 0)))
     mild = np.minimum(passed[:, 1:-1], passed[:, :-2]).clip(min=limits.MILD_KEY)
-    inherited[:, keys + 1] = np.fmax(inherited[:, keys + 1], precision.rounding * np.square(peaks / mild))
-    return inherited
+    # Other code may round the scores themselves, even where the keys are identical.
+    rounding = precision.rounding * (_in_context(off, rows.reqs) > 0 if precision.same_code else 1)
+    shown = medians(error[:, keys + 1], error[:, keys + 1] > 0) * limits.SHARP_OVER_MEDIAN
+    floor[:, keys + 1] = np.minimum(rounding * np.square(peaks / mild), shown)
+    return floor
 
 
 def _settled(distance: Matrix, checkpoints: Sequence[Checkpoint]) -> Flags:
