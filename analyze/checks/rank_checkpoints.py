@@ -101,11 +101,7 @@ class ReplicatedCheckpoints:
         if disagreement is None or req in self._broken:
             return
         where, differing = self._order.locate(checkpoint_index, ~np.isnan(distance)), self._order.differing(distance)
-        size, kind, doubts = (
-            percent(judgement.size),
-            "rank_checkpoint",
-            bool(judgement.divergence and not judgement.is_fault),
-        )
+        size, doubts = percent(judgement.size), bool(judgement.divergence and not judgement.is_fault)
         if judgement.divergence is None:
             rows = count(judgement.rows, "row")
             message = f"For {req} the ranks differ in {rows}, and most by {size}: {disagreement.sides()}. "
@@ -115,11 +111,11 @@ class ReplicatedCheckpoints:
             how = f"{agree_through(where['last_good'])}differ by {size} at {where['checkpoint']}{noise}"
             message = f"For {req} the ranks {how}: {disagreement.sides()}."
         if doubts:
-            kind, message = "unexplained", f"{message} {why_unproved(self._header.moe, self._header.quantized)}"
+            message += f" {why_unproved(self._header.moe, self._header.quantized)}"
         self._broken.update([req] * judgement.is_fault)
         evidence = {"distance": judgement.size, "noise": judgement.noise}
         finding = Finding(
-            kind,
+            "unexplained" if doubts else "rank_checkpoint",
             "fault" if judgement.is_fault else "note",
             f"ranks disagree on {where['checkpoint']}",
             message,

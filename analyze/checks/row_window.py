@@ -16,7 +16,7 @@ from tapreport.tap.format.types import Floats, Matrix
 from tapreport.tap.noise import limits
 from tapreport.tap.noise.distance import Distances, usual_norms
 from tapreport.tap.noise.divergence import Divergence, DivergenceDetector
-from tapreport.tap.noise.floor import STORAGE_ERROR, ComparedRows, Floor, medians
+from tapreport.tap.noise.floor import ComparedRows, Floor, medians
 from tapreport.tap.noise.precision import Precision
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ def _judgement(window: RowWindow[T], detector: DivergenceDetector, distance: Mat
     divergence, lead = next(iter(detector.divergences()), None), None
     moved = np.array([row.moved for row in window.rows])
     if divergence is None and len(wide := np.flatnonzero(moved > detector.floor.gap)):
-        divergence = Divergence(detector.largest_jump(wide[:1]), wide[:1], certain=False)
+        divergence = detector.wide_lead(int(wide[0]), moved[wide[0]])
         lead = float(moved[wide[0]]), float(detector.floor.gap[wide[0]])
     if divergence is None:
         sizes = np.where(np.isnan(detector.floor.error), -1, np.nan_to_num(distance, nan=-1))
@@ -147,7 +147,7 @@ def _judgement(window: RowWindow[T], detector: DivergenceDetector, distance: Mat
         pair, checkpoint_index = int(divergence.pairs[0]), divergence.checkpoint_index
     figures = (
         detector.noise_at(pair, checkpoint_index),
-        float(detector.bounds()[pair, checkpoint_index]) + STORAGE_ERROR,
+        float(detector.bounds()[pair, checkpoint_index]),
     )
     return Judgement(window.rows[pair], checkpoint_index, divergence, *figures, len(window.rows), lead)
 
@@ -159,6 +159,4 @@ def _severity(judgement: Judgement[T]) -> tuple[bool, bool, float]:
 
 def within_rounding(judgement: Judgement[T]) -> str:
     """Says so only beside the bound."""
-    if judgement.size <= judgement.bound:
-        return f"That is within rounding, which can reach {percent(judgement.bound)} there."
-    return f"Rounding mostly stays under {percent(judgement.bound)} there, and this dies down as rounding does."
+    return f"That is within rounding, which can reach {percent(judgement.bound)} there."

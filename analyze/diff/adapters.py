@@ -1,5 +1,7 @@
 """Pairs rows across runs that know one LoRA adapter by different identities, as a trainer and a server do."""
 
+from pathlib import Path
+
 import numpy as np
 
 from tapreport.analyze.result.finding import Finding
@@ -40,8 +42,17 @@ def adapter_notes(comparison: RunComparison) -> list[Finding]:
             requests = count(len(np.unique(rows["req"][bare])), "request")
             message = (
                 f"{trainer.label.capitalize()} has the adapter {listed(names)}, and {engine.label} served {requests} "
-                "without one. That is right only if it was merged into the weights."
+                "without one. "
             )
-            where = located(comparison, int(bare.argmax()))
+            # Only other weights can have it merged in.
+            unmerged = (
+                Path(trainer.header.model).name == Path(engine.header.model).name and not rows["weights"][bare].all()
+            )
+            message += (
+                "It had the base model's weights."
+                if unmerged
+                else "That is right only if it was merged into the weights."
+            )
+            where = located(comparison, int(bare.argmax())) | {"missing_evidence": unmerged}
             return [Finding("wrong_adapter", "note", "only one side has an adapter", message, **where)]
     return []

@@ -32,7 +32,7 @@ class Diff:
     def of(cls, comparison: RunComparison, kind: str, decode: Decode | None, unpaired: str) -> Self:
         """`kind` is that of a divergence's finding, and `unpaired` says why a row may have no partner."""
         good, bad = comparison.pairs.good, comparison.pairs.bad
-        sampler = SamplerDiff(comparison, decode)
+        sampler = SamplerDiff(comparison, kind, decode)
         findings = [
             sampler.with_first_difference(divergence_finding(comparison, each, kind)) for each in comparison.divergences
         ]

@@ -18,7 +18,7 @@ from tapreport.tap.noise.gaps import gap_scale, signed_gaps
 from .comparison import RunComparison
 from .patterns.arithmetic import temperature
 from .recording import Recording, Rows
-from .wording import located, settling_advice
+from .wording import divergence_finding, located, settling_advice
 
 _MOST_DIFFERENCES = 20
 _NO_FURTHER = "Nothing after it is compared."
@@ -27,8 +27,8 @@ _NO_FURTHER = "Nothing after it is compared."
 class SamplerDiff:
     """A tap keeps the gap between the two best logits, which is also that between their logprobs."""
 
-    def __init__(self, comparison: RunComparison, decode: Decode | None) -> None:
-        self._comparison, self._decode, pairs = comparison, decode, comparison.pairs
+    def __init__(self, comparison: RunComparison, kind: str, decode: Decode | None) -> None:
+        self._comparison, self._kind, self._decode, pairs = comparison, kind, decode, comparison.pairs
         self._good, self._bad = good, bad = pairs.good.rows[pairs.good_rows], pairs.rows.copy()
         self._both = (good["sampled"] >= 0) & (bad["sampled"] >= 0) & (bad["view"] == 0)
         good_scale, good_greedy, forced = _settings(pairs.good, good)
@@ -98,9 +98,13 @@ class SamplerDiff:
 
     def _wide_lead(self, pair: int) -> Finding:
         comparison, moved, bound = self._comparison, float(self.moved[pair]), float(self._near_tie[pair])
-        checkpoint = comparison.pairs.checkpoints[comparison.detector.largest_jump(np.array([pair]))]
+        divergence = comparison.detector.wide_lead(pair, moved)
+        if divergence.certain:
+            finding = divergence_finding(comparison, divergence, self._kind)
+            return self.with_first_difference(replace(finding, message=f"{finding.message} {wide_lead(moved, bound)}"))
+        checkpoint = comparison.pairs.checkpoints[divergence.checkpoint_index]
         why = why_unproved(comparison.precision.moe, comparison.precision.quantized)
-        message = f"{wide_lead(moved, bound)} The rows' difference grows most at {checkpoint.name}. {why}"
+        message = f"{wide_lead(moved, bound)} The rows' difference first stands out at {checkpoint.name}. {why}"
         return Finding(
             "unexplained",
             "note",

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapreport.analyze.result.finding import Finding
-from tapreport.analyze.result.phrases import agree_through, count, percent, why_unproved
+from tapreport.analyze.result.phrases import agree_through, count, drifts, percent, why_unproved
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.types import Ints
 from tapreport.tap.noise import limits
@@ -40,6 +40,7 @@ def divergence_finding(comparison: RunComparison, divergence: Divergence, kind: 
         f"In {where['req']}, {pairs.bad.label} and {pairs.good.label} {agree_through(last_good)}{how}.",
         pattern.sentence if pattern else None,
         _extent(comparison, checkpoint_index, out),
+        divergence.drift and drifts(*divergence.drift),
         _one_copy(comparison, first, out),
         None if divergence.certain else why_unproved(comparison.precision.moe, comparison.precision.quantized),
     ]

@@ -65,3 +65,7 @@ def why_unproved(moe: bool, quantized: bool) -> str:
 
 def wide_lead(moved: float, bound: float) -> str:
     return f"The two best logits move by {moved:.2g} against each other, and in a near tie by at most {bound:.2g}."
+
+
+def drifts(apart: float, bound: float) -> str:
+    return f"No layer stands out, but the rows end {percent(apart)} apart, and healthy ones under {percent(bound)}."

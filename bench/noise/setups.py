@@ -50,9 +50,16 @@ class Setup:
         self.recordings.replay({name: healthy if name == "healthy" else self.victims(name) for name in sides})
 
     def victims(self, side: str) -> list[str]:
-        """Of the damaged ones, only those whose output differs from their healthy twin's."""
-        outputs, names = self.recordings.outputs(side), self.traffic.sides[side].faults
-        return [name for name in names if side == "faint" or outputs[name] != outputs[_twin_of(name)]]
+        """Of the damaged ones, only those whose output differs from their twin's."""
+        own, outputs, good = self.traffic.sides[side], self.recordings.outputs(side), self.recordings.outputs("healthy")
+        found = []
+        for request in (each for each in own.requests if each.id in own.faults):
+            mine, twins = outputs[request.id], outputs[_twin_of(request.id)]
+            before = (own.faults[request.id].positions or [0])[0] + 1 - len(request.prompt)
+            # If rounding tips a token before the fault, no healthy request gets to its rows.
+            reached = mine[:before] == twins[:before] == good[request.id.replace("victim", "base")][:before]
+            found += [request.id] * (reached and (side == "faint" or mine != twins))
+        return found
 
     def outcome(self, side: str, level: str, other: str) -> Outcome:
         """`other` is one of `AGAINST`."""

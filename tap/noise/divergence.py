@@ -19,6 +19,7 @@ class Divergence:
     checkpoint_index: int
     pairs: Ints  # the rows that are out there, the earliest position first
     certain: bool = True  # or else it is beyond rounding, and not proved to be a fault
+    drift: tuple[float, float] | None = None  # if no jump shows it: how far apart the rows end, and the bound on that
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,31 @@ class DivergenceDetector:
 
     def bounds(self) -> Matrix:
         """The most that is called rounding in a row alone."""
-        return self._wary._alone
+        return self._wary._alone + np.float32(STORAGE_ERROR)
 
     def noise_at(self, pair: int, checkpoint_index: int) -> float:
         """The floor that a finding there quotes."""
         floor, cell = self.floor, (pair, checkpoint_index)
         return float(min(floor.noise[cell], floor.onset[cell])) + STORAGE_ERROR
 
-    def largest_jump(self, pairs: Ints) -> int:
-        """The checkpoint at which the median of these rows stands highest above its floor."""
+    def wide_lead(self, pair: int, moved: float) -> Divergence:
+        """For a row whose two best logits `moved` against each other by more than `Floor.gap`.
+
+        It is a fault if the row also ends far apart, and has no route to flip and no massive activation to tip into.
+        """
+        floor, pairs = self.floor, np.array([pair])
+        has_tipped = floor.tipping[pair] & (floor.error[pair] > limits.ELEVATED * floor.noise[pair])
+        ends_apart = (floor.error[pair] > limits.ALONE_IF_ERRATIC * floor.drift).any()
+        is_gross = moved > limits.GROSS * floor.gap[pair] and ends_apart
+        return Divergence(
+            self._beginning(pairs), pairs, bool(is_gross and not (floor.flippable[pair] | has_tipped).any())
+        )
+
+    def _beginning(self, pairs: Ints) -> int:
+        """Of rows with no clear jump: their first difference if that stands out, or else their largest jump."""
         floor = self.floor
+        if (at_onset := (floor.error[pairs] > limits.ELEVATED * floor.onset[pairs]).mean(0) > 0.5).any():
+            return int(at_onset.argmax())
         times = floor.error[pairs] / np.minimum(floor.noise[pairs], floor.onset[pairs])
         return int(medians(times, ~np.isnan(times)).argmax())
 
@@ -70,7 +86,7 @@ class DivergenceDetector:
         pairs = pairs[~np.isnan(floor.error[pairs, checkpoint_index])]
         cells = pairs, checkpoint_index
         alone, stretched = floor.error[cells] / self._alone[cells], self._stretched[cells]
-        out = alone > limits.GROSS
+        out = alone > (limits.GROSS if self.strictness >= 1 else 1)
         for row in np.flatnonzero(((alone > 1) | stretched) & ~out):
             # Rounding does not stretch a row, so there any trace further on will do.
             out[row] = self._stays_out(pairs[row], checkpoint_index, 0 if stretched[row] else limits.STAYS_OUT)
@@ -134,9 +150,11 @@ class DivergenceDetector:
         """For each test on neighbouring rows: the cells that are above its multiple, and how many rows it takes."""
         floor = self.floor
         few = np.where(floor.flippable, floor.lone_noise * self._hard_hit, floor.noise)
+        share = np.where(floor.via_residual & (self.strictness < 1), limits.UNEXPLAINED_VIA_RESIDUAL, self.strictness)
+        few, many = few * share.astype(np.float32), floor.noise * share.astype(np.float32)
         tables = (floor.error, limits.TOGETHER), (floor.growth, limits.BIASED), (-floor.growth, limits.BIASED)
         return [
-            (values > (few if size < limits.FEWEST_AFTER_A_FLIP else floor.noise) * (multiple * self.strictness), size)
+            (values > (few if size < limits.FEWEST_AFTER_A_FLIP else many) * multiple, size)
             for values, multiples in tables
             for size, multiple in multiples.items()
             if len(values) >= size
@@ -169,13 +187,14 @@ class DivergenceDetector:
         """Rows that end far apart without a jump, as under weights that are a little off in every layer."""
         for checkpoint_index in np.flatnonzero(np.isfinite(self.floor.drift)).tolist():
             pairs = pairs[~np.isnan(self.floor.error[pairs, checkpoint_index])]
-            times = self.floor.error[pairs, checkpoint_index] / self.floor.drift[checkpoint_index] / self.strictness
-            out = np.zeros(len(pairs), bool)
+            times = self.floor.error[pairs, checkpoint_index] / self.floor.drift[checkpoint_index]
             for size, multiple in limits.DRIFT.items():
+                out = np.zeros(len(pairs), bool)
                 for voters in self._voters(pairs) if (times > multiple).any() else ():
                     out[voters] |= _in_runs(times[voters] > multiple, size)
-            if out.any():
-                return [self._divergence(self.largest_jump(pairs[out]), pairs[out])]
+                if out.any():
+                    ends = np.array([np.median(times[out]), multiple]) * self.floor.drift[checkpoint_index]
+                    return [replace(self._divergence(self._beginning(pairs[out]), pairs[out]), drift=tuple(ends))]
         return []
 
     def _voters(self, pairs: Ints) -> list[Ints]:

@@ -42,8 +42,10 @@ class Floor:
     # Where rounding can hit one row hard: a few neurons make a massive activation, or the row has already magnified it
     # far more than the others.
     erratic: Flags
+    tipping: Flags  # where both hold
     flippable: Flags  # where it may have changed a route
-    stretched: Flags  # where only the row's length is off
+    # Where only the row's length is off. That says nothing of attention's output, which a sink's weight scales.
+    stretched: Flags
     # For each checkpoint: whether it sees the layer before it only through the residual stream, which dilutes a fault.
     # The first two layers are left out, as rounding itself sets in there.
     via_residual: Flags
@@ -109,8 +111,9 @@ class Floor:
             np.fmax(noise, flips),
             onset,
             distances.spiky | unsteady,
+            distances.spiky & unsteady,
             flips > 0,
-            distances.stretched,
+            distances.stretched & ~has_role(checkpoints, roles.HEADS),
             via_residual,
             np.where(has_role(checkpoints, roles.FINAL), ending, np.inf),
             _gap_bound(distances.peak, checkpoints, ending),
@@ -181,7 +184,7 @@ def _sharp_attention(
     passed = np.pad(np.where(off > 0, peaks, 0), ((0, 0), (2, 0)))
     mild = np.minimum(passed[:, 1:-1], passed[:, :-2]).clip(min=limits.MILD_KEY)
     # Other code may round the scores themselves, even where the keys are identical.
-    rounding = precision.rounding * (_in_context(off, rows.reqs) > 0 if precision.same_code else 1)
+    rounding = np.fmin(precision.rounding, _in_context(off, rows.reqs) if precision.same_code else np.inf)
     shown = medians(error[:, keys + 1], error[:, keys + 1] > 0) * limits.SHARP_OVER_MEDIAN
     floor[:, keys + 1] = np.minimum(rounding * np.square(peaks / mild), shown)
     return floor

@@ -59,7 +59,7 @@ def test_rows_and_req_limit_fingerprints_but_not_tokens(tap):
 def test_a_full_ring_drops_steps_and_says_so(tap, monkeypatch, report):
     stuck, go, assemble = threading.Event(), threading.Event(), writer.assemble
     monkeypatch.setattr(writer, "assemble", lambda *args: stuck.set() or (go.wait() and assemble(*args)))
-    monkeypatch.setattr(step_buffer, "D2HRing", lambda device, *sizes: D2HRing(device, 1 << 16, 12_000))
+    monkeypatch.setattr(step_buffer, "D2HRing", lambda device, *sizes: D2HRing(device, 1 << 16, 18_000))
     toy = Toy(tap)
     for step in range(1, 8):
         toy.step(TWINS, step)
@@ -110,7 +110,7 @@ def test_the_budget_holds_and_keeps_the_first_fault(tap, report):
     assert 40_000 < sum(path.stat().st_size for path in files) <= 60_000
     assert not (tap / "tap-rank0.jsonl").exists()
     assert report(tap).first("kind", "step") == ("nonfinite", 20)
-    assert "missing_steps" in report(tap).kinds
+    assert "VLLM_TAP_MAX_MB removed" in report(tap).unchecked
     head = lines(files[-1])[0]
     assert [(live["req"], live["cached"]) for live in head["live"]] == [("long", head["first_step"] + 1)]
     assert report(files[-1], "--steps", f"{head['first_step']}-").code == 0  # a segment reads alone

@@ -31,6 +31,7 @@ def explain(event: Event, seen: int, ranks: list[int], checkpoint: Checkpoint | 
             "slot": event.slot,
             "other_pos": event.other_pos,
             "checkpoints": event.checkpoints,
+            "tokens_part_at": None,  # a released key, which applies only to twins
         },
         next=advice,
     )

@@ -47,7 +47,8 @@ class LiveWeightsCheck(Check[Step]):
             for rank in new
             if rank in self._current
         }
-        self._sends |= {rank: change.sends_after for rank, change in changes.items()}
+        for rank, record in new.items():  # an update may come before the first step
+            self._sends[rank] = changes.get(rank, Change(record, record)).sends_after
         self._current |= new
         # A rank that the update never reached still has its old record, and its steps still have the old count.
         same = {r: w for r, s in group.records.items() if (w := self._current.get(r)) and w.weights == s.weight_version}

@@ -9,7 +9,7 @@ import numpy as np
 from tapreport.analyze.checks.base import deeper
 from tapreport.analyze.checks.row_window import Judgement, within_rounding
 from tapreport.analyze.result.finding import Finding
-from tapreport.analyze.result.phrases import agree_through, count, percent, ranks_named, why_unproved, wide_lead
+from tapreport.analyze.result.phrases import agree_through, count, drifts, percent, ranks_named, why_unproved, wide_lead
 
 from .blame import Blame
 from .pair import PairPlace, Twin, TwinPair
@@ -97,6 +97,8 @@ def _how(pair: TwinPair, judgement: Judgement[PairPlace], ranks: list[int]) -> s
 def _extent(judgement: Judgement[PairPlace]) -> list[str]:
     if judgement.lead:
         return [wide_lead(*judgement.lead)]
+    if judgement.divergence and judgement.divergence.drift:
+        return [drifts(*judgement.divergence.drift)]
     rows = len(judgement.divergence.pairs) if judgement.divergence else 0
     return [f"It shows there in {rows:,} rows."] * (rows > 1)
 

@@ -57,12 +57,9 @@ def permuted(case: Case) -> Pattern | None:
     good, bad = case.good, case.bad
     if not case.exact:
         changed = np.maximum(_change(good.norms, bad.norms), _change(good.peaks, bad.peaks))
+        far = limits.PERMUTED_IF_ROTARY if case.checkpoint.rotary else limits.PERMUTED
         telling = len(changed) >= limits.FEWEST_FOR_AN_ORDER or case.noise.max() < limits.FINE_FLOOR
-        if (
-            telling
-            and not rotated(case)
-            and mostly((case.distance > limits.PERMUTED) & (changed <= np.minimum(2 * case.noise, limits.KEPT_NORM)))
-        ):
+        if telling and mostly((case.distance > far) & (changed <= np.minimum(2 * case.noise, limits.KEPT_NORM))):
             sentence = "It looks permuted: its norm and its largest value are unchanged."
             return Pattern("permuted", sentence, needs_dumps=True)
         return None

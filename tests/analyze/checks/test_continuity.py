@@ -61,7 +61,7 @@ def test_an_admission_left_over_from_a_lost_step(tap, report):
 def test_the_disk_budget_spares_a_break_and_the_step_before(tap, report):
     for step in range(20, 25):  # one of these opens a segment
         folder = record(tap / str(step), [Ask("solo", steps=70)], shift("tokens", step, "solo"), max_bytes=40_000)
-        assert "missing_steps" in report(folder).kinds
+        assert "VLLM_TAP_MAX_MB removed" in report(folder).unchecked
         assert report(folder).first("kind", "step") == ("wrong_token_fed", step)
 
 

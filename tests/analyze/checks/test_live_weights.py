@@ -57,7 +57,7 @@ def test_scratch_space_and_balanced_experts_may_change(tap, report):
 
 
 def test_weights_alone_are_not_a_clean_report(tap, report):
-    assert report(serve(tap, header(), [NORM]), "--req", "nobody").code == 3
+    assert report(serve(tap, header(), [NORM]), "--steps", "100-").code == 3
 
 
 def test_weights_that_are_not_finite_need_no_request(tap, report):

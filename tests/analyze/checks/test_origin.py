@@ -3,19 +3,19 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.toy import TWINS, header, record, scale
+from tests.toy import TWINS, WIDTH, header, record, scale
 
 TABLE = [replace(each, discrete=each.name == "L1.mlp.in") for each in header().checkpoints]
-FLIP = [scale(1.0001, 4, "two", "L1.mlp.in"), scale(3, 4, "two", "L1.mlp.out")]
+FIFTH = 1 + 0.2 * torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))  # as after a flipped route
+FLIP = [scale(1.01, 4, "two", "L1.mlp.in"), scale(FIFTH, 4, "two", "L1.mlp.out")]
 
 
-@pytest.mark.parametrize(
-    ("rounding", "first"), [([], ("fault", "L1.mlp.in")), ([scale(1.00001, 4, "two", "L0.kv")], ("note", "L0.kv"))]
-)
-def test_other_ids_are_a_fault_unless_rounding_came_first(tap, report, rounding, first):
-    result = report(record(tap, TWINS, *rounding, *FLIP, head={"checkpoints": TABLE}))
-    assert (result.kinds, result.first("severity", "checkpoint")) == (["pair_split"], first)
+@pytest.mark.parametrize(("rounding", "severity"), [([], "fault"), ([scale(1.00001, 4, "two", "L0.kv")], "note")])
+def test_other_ids_are_a_fault_unless_rounding_came_first(tap, report, rounding, severity):
+    result = report(record(tap, TWINS, *rounding, FLIP[0], head={"checkpoints": TABLE, "dtype": "bfloat16"}))
+    assert (result.kinds, *result.first("severity")) == (["pair_split"], severity)
 
 
 @pytest.mark.parametrize(("dtype", "code"), [("float32", 1), ("bfloat16", 0)])

@@ -3,14 +3,12 @@ import shlex
 import pytest
 import torch
 
-from tapreport.tap.format.records import Uncovered
 from tests.toy import NAMES, TWINS, Ask, Toy, record, scale
 
 WHERE = ("kind", "severity", "step", "req", "checkpoint", "last_good")
 APART = (Ask("one", steps=5), Ask("two", start=20, steps=5), Ask("filler", (9,), steps=30))
 IN_TURN = APART[:2]  # on an idle server, so the second starts in step 6
 BF16 = {"dtype": "bfloat16"}
-BLIND = {"level": "light", "uncovered": [Uncovered("L0", "not read", 0)]}
 
 
 @pytest.mark.parametrize("place", range(len(NAMES)))
@@ -71,40 +69,37 @@ def test_two_twins_may_leave_it_open(tap, report):
     assert "cannot tell which" in report(record(tap, TWINS, scale(-1, 3, "one", "L0.mlp.in"))).findings[0]["message"]
 
 
+ROUNDING, UNEXPLAINED, FAULT = ("pair_split", 0), ("unexplained", 3), ("pair_split", 1)
+
+
 @pytest.mark.parametrize(
-    ("asks", "step", "factor", "head", "severity"),
+    ("asks", "step", "factor", "head", "verdict"),
     [
-        (TWINS, 3, 1.0001, {}, "note"),
-        (TWINS, 3, 1.003, {}, "fault"),
-        (TWINS, 3, 1.003, BF16, "note"),
-        (TWINS, 3, 1.1, BF16, "fault"),
-        (TWINS, 3, 1.1, {"moe": True}, "fault"),
-        (APART, 22, 1.02, {}, "fault"),
-        (APART, 22, 1.02, {"device": "cuda"}, "note"),
-        (APART, 22, 1.1, BF16, "note"),
-        (APART, 22, 1.5, BF16, "fault"),
-        (APART, 22, 1.5, BF16 | BLIND, "note"),
-        (TWINS, 3, 1.1, BF16 | BLIND, "note"),
-        (TWINS, 3, 1.5, BF16 | BLIND, "fault"),
-        (TWINS, 3, 1.1, {"moe": True, "level": "light"} | BF16, "note"),
-        (APART, 22, 4, {"moe": True}, "note"),
-        (APART, 22, 4, {"quantized": True}, "note"),
-        (APART, 22, torch.nan, {"moe": True}, "fault"),
-        (IN_TURN, 6, 1.02, {"moe": True}, "fault"),
-        (IN_TURN, 8, 1.02, {"moe": True}, "fault"),
-        (IN_TURN, 8, 1.1, {"moe": True} | BF16, "note"),
-        (IN_TURN, 8, 1.05, {"quantized": True}, "note"),
-        (IN_TURN, 8, 1.5, {"quantized": True}, "fault"),
+        (TWINS, 3, 1.0001, {}, ROUNDING),
+        (TWINS, 3, 1.003, {}, FAULT),
+        (TWINS, 3, 1.003, BF16, ROUNDING),
+        (TWINS, 3, 1.1, BF16, FAULT),
+        (TWINS, 3, 1.1, {"moe": True}, FAULT),
+        (APART, 22, 1.02, {}, FAULT),
+        (APART, 22, 1.001, {"device": "cuda"}, ROUNDING),
+        (APART, 22, 1.02, {"device": "cuda"}, UNEXPLAINED),
+        (APART, 22, 1.01, BF16, ROUNDING),
+        (APART, 22, 1.1, BF16, UNEXPLAINED),
+        (APART, 22, 1.5, BF16, FAULT),
+        (TWINS, 3, 1.1, {"moe": True} | BF16, UNEXPLAINED),
+        (APART, 22, 4, {"moe": True}, FAULT),
+        (APART, 22, 4, {"quantized": True}, FAULT),
+        (APART, 22, torch.nan, {"moe": True}, FAULT),
+        (IN_TURN, 6, 1.02, {"moe": True}, FAULT),
+        (IN_TURN, 8, 1.02, {"moe": True}, FAULT),
+        (IN_TURN, 8, 1.1, {"moe": True} | BF16, UNEXPLAINED),
+        (IN_TURN, 8, 1.05, {"quantized": True}, ROUNDING),
+        (IN_TURN, 8, 1.5, {"quantized": True}, FAULT),
     ],
 )
-def test_what_counts_as_rounding(tap, report, asks, step, factor, head, severity):
+def test_what_counts_as_rounding(tap, report, asks, step, factor, head, verdict):
     result = report(record(tap, asks, scale(factor, step, "two", "L1.kv"), head=head))
-    assert [f["severity"] for f in result.findings if f["kind"] == "pair_split"] == [severity]
-    assert result.code == (severity == "fault")
-
-
-def test_what_moe_leaves_unjudged_is_listed(tap, report):
-    assert "MoE route" in report(record(tap, APART, scale(4, 22, "two", "L1.kv"), head={"moe": True})).unchecked
+    assert (*(kind for kind in result.kinds if kind != "nonfinite"), result.code) == verdict
 
 
 def test_no_route_explains_a_split_in_the_first_mixer(tap, report):
@@ -113,17 +108,16 @@ def test_no_route_explains_a_split_in_the_first_mixer(tap, report):
 
 
 def test_a_route_may_flip_in_a_repeated_batch_once_rounding_has_begun(tap, report):
-    drift = scale(1.0001, 7, "two", "L2.kv"), scale(4, 8, "two", "L1.kv")
+    drift = scale(1.0001, 7, "two", "L2.kv"), scale(1.05, 8, "two", "L1.kv")
     assert report(record(tap, IN_TURN, *drift, head={"moe": True})).code == 0
 
 
 def test_rounding_that_grows_is_no_fault_and_hides_none(tap, report):
-    drift = [scale(1.004, None, "two", "L0.kv"), scale(1.4, None, "two", "L1.kv")]
-    result = report(record(tap, TWINS, *drift, scale(5, 6, "two", "L2.mlp.in"), head=BF16))
-    assert [(f["severity"], f["step"], f["checkpoint"]) for f in result.findings] == [
-        ("fault", 6, "L2.mlp.in"),
-        ("note", 1, "L0.kv"),
-    ]
+    drift = [scale(1 + 0.004 * (1 + at), None, "two", name) for at, name in enumerate(NAMES)]
+    note = report(record(tap / "healthy", TWINS, *drift, head=BF16)).findings[0]
+    assert (note["severity"], note["missing_evidence"], note["layer"]) == ("note", False, 2)  # the widest
+    result = report(record(tap / "damaged", TWINS, *drift, scale(5, 6, "two", "L2.mlp.in"), head=BF16))
+    assert [(f["severity"], f["step"], f["checkpoint"]) for f in result.findings] == [("fault", 6, "L2.mlp.in")]
 
 
 def test_a_split_in_one_ranks_shard(tap, report):

@@ -51,9 +51,10 @@ def test_req(tap, report):
     assert report(tap, "--req", "other").rows.items() >= {"counters": 9, "nonfinite": 9, "sampler": 8}.items()
 
 
-@pytest.mark.parametrize("flags", [("--req", "nobody"), ("--steps", "100-")])
-def test_selecting_nothing_is_inconclusive(tap, report, flags):
-    assert report(record(tap), *flags).code == 3
+def test_selecting_nothing_is_not_clean(tap, report):
+    assert report(record(tap), "--steps", "100-").code == 3
+    result = report(tap, "--req", "othre")
+    assert (result.code, "The nearest ids: other," in result.json["error"]) == (2, True)
 
 
 def test_bad_usage(tap, tmp_path, cli):

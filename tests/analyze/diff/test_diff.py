@@ -74,8 +74,8 @@ def test_one_zeroed_row_in_a_thousand(tmp_path, report):
     assert (result.rows["rows"], len(result.faults), *result.first("req", "step")) == (1065, 1, "r9", 41)
 
 
-def test_a_blip_that_does_not_stay_out_is_no_fault(good, tap, report):
-    assert report("diff", good, record(tap, ASKS, scale(1.0015, 3, "a", "L0.mlp.in"))).code == 0
+def test_a_blip_that_does_not_stay_out_is_unexplained(good, tap, report):
+    assert report("diff", good, record(tap, ASKS, scale(1.0015, 3, "a", "L0.mlp.in"))).kinds == ["unexplained"]
 
 
 def test_logits_that_lack_the_usual_offset_have_the_usual_error(tmp_path, report):

@@ -45,7 +45,9 @@ def model():
 @pytest.mark.parametrize("level", ["deep", "light"])
 def test_a_row_that_rounding_tips_into_a_massive_activation_is_no_fault(model, lines, good, tap, report, level):
     result = report("diff", good, run(model, lines, tap, level))
-    assert (result.code, result.faults, result.rows["rows"]) == (0, [], sum(map(len, lines)))
+    assert (result.faults, result.rows["rows"]) == ([], sum(map(len, lines)))
+    # If its best token changes by a wide margin, that is `unexplained`.
+    assert {each["req"] for each in result.findings if each["missing_evidence"]} <= {"pass2-0"}
     assert ("faint faults" in result.unchecked) == (level == "light")
 
 

@@ -15,7 +15,7 @@ SOURCES = (
     "analyze/reader/gaps.py",
     "tap/**/*.py",
 )
-KIND_AT = {"Finding": 0, "_finding": 0, "Event": 0, "_events": 0, "weights_finding": 1}
+KIND_AT = {"Finding": 0, "_finding": 0, "_fault": 0, "Event": 0, "_events": 0, "weights_finding": 1}
 
 
 def kinds_in_the_source():
@@ -23,8 +23,10 @@ def kinds_in_the_source():
     for path in (path for pattern in SOURCES for path in ROOT.glob(pattern)):
         for node in ast.walk(ast.parse(path.read_text())):
             match node:
-                case ast.Call(func=ast.Name(id=name), args=args) if len(args) > KIND_AT.get(name, len(args)):
-                    kinds.add(getattr(args[KIND_AT[name]], "value", None))
+                case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args) if len(args) > KIND_AT.get(
+                    name, len(args)
+                ):
+                    kinds.update(each.value for each in ast.walk(args[KIND_AT[name]]) if isinstance(each, ast.Constant))
     return {kind for kind in kinds if isinstance(kind, str)}
 
 

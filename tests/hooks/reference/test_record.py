@@ -152,7 +152,7 @@ def test_a_reference_that_cannot_be_used_is_named(plain, tmp_path, cli):
         result = cli("reference", plain(), "--model", tmp_path / name, *flags)
         assert (result.code, words in result.err, "Traceback" in result.err) == (2, True, False), result.err
     assert not (tmp_path / "ran").exists()
-    assert cli("reference", plain(), "--req", "nobody").code == 3
+    assert cli("reference", plain(), "--req", "nobody").code == 2
     matched = cli("reference", plain(), "--model", tmp_path / "whole")
     assert (matched.code, "prompt: 5 9 200 17" in matched.out) == (0, True)
 
@@ -176,7 +176,7 @@ def test_routes_in_sixteen_bits(tmp_path, report):
         )
     )
     assert (report("diff", exact, rounded).code, "route_flip" in report("diff", exact, one).kinds) == (0, True)
-    assert report("diff", exact, one).code == 0  # after rounding, it cannot be told from a tie
+    assert report("diff", exact, one).faults == []  # after rounding, it cannot be told from a tie
     assert report("diff", rounded, one).first("severity", "checkpoint", "pos") == ("fault", "L1.moe.route", 20)
     assert report("diff", exact, every).first("severity", "checkpoint") == ("fault", "L1.moe.route")
 

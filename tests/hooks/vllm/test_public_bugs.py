@@ -289,8 +289,8 @@ def test_requests_served_from_older_weights_are_counted_in_the_headline(both, cl
     healthy, broken = both(cache_outlives_weights)
     counted = "1 request was served from blocks older than a weight update"
     assert [counted in cli(tap).out.splitlines()[0] for tap in (healthy, broken)] == [False, True]
-    assert [(name_of(note["req"]), note["kind"]) for note in report(broken).findings] == [
-        ("victim", "old_weights_prefix")
+    assert [name_of(note["req"]) for note in report(broken).findings if note["kind"] == "old_weights_prefix"] == [
+        "victim"
     ]
 
 

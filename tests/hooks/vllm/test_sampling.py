@@ -126,7 +126,7 @@ def runner_up_under_top_p(stage):
         return torch.where(torch.arange(len(sampled)) == 1, second, sampled), processed
 
     for name in ("healthy", "victim"):
-        stage.send(name, prompt, 1, salt=name, temperature=0.7, top_p=0.9)
+        stage.send(name, prompt, 1, salt=name, temperature=0.7, top_p=0.6)
 
 
 def test_the_second_best_token_of_a_pretrained_model(engines, tmp_path, report):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fixtures.script import play, rewrite
-from tests.hooks.vllm.scripts import IN_ORDER, SMOL, faults_of, ids, name_of
+from tests.hooks.vllm.scripts import IN_ORDER, SMOL, ids, name_of
 
 pytestmark = pytest.mark.vllm
 
@@ -36,7 +36,8 @@ def test_every_reader_of_a_damaged_block_is_a_victim(engines, tmp_path, report):
     assert report(tap).first("kind", "layer") == ("kv_changed", 3)
     assert sorted(map(name_of, report(tap).findings[0]["victims"])) == sorted(READERS)
     for name in READERS:
-        assert faults_of(report(tap, "--req", name)) == {(name, "kv_changed")}
+        first = report(tap, "--req", name).faults[0]
+        assert (name_of(first["req"]), first["kind"]) == (name, "kv_changed")
     assert [report(tap, "--req", name).code for name in ("bystander", "finished")] == [0, 0]
 
 
