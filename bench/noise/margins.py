@@ -21,7 +21,7 @@ def watching() -> Iterator[dict[str, float]]:
     divergences, findings = DivergenceDetector.divergences, SamplerDiff.findings
 
     def see(name: str, values: Any) -> None:
-        largest[name] = float(np.fmax.reduce(values, axis=None, initial=largest[name]))
+        largest[name] = float(np.fmax.reduce(np.asarray(values, float), axis=None, initial=largest[name]))
 
     def see_rows(detector: DivergenceDetector) -> Any:
         for name, values in _multiples(detector):

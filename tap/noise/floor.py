@@ -81,6 +81,9 @@ class Floor:
         if measured is None or measured.ndim == 1:  # a reference's own rounding has it
             sharp = _sharp_attention(error, distances, checkpoints, rows, precision)
         noise = np.fmax(least, np.minimum(np.fmax(inherited, sharp), least * limits.MOST_GROWTH))
+        # Every row attends mostly to the first, whose massive activation rounding can hit hard.
+        from_sink = _in_context(np.where((rows.positions[:, None] == 0) & np.isfinite(earlier), earlier, 0), rows.reqs)
+        noise = np.fmax(noise, from_sink * np.float32(limits.FROM_CONTEXT) * ~settled)
         routed, typical = precision.after_a_router(checkpoints), np.zeros(len(checkpoints), np.float32)
         if measured is not None and measured.ndim == 1:
             noise = np.fmax(noise, typical := np.nan_to_num(measured))
@@ -180,11 +183,11 @@ def _sharp_attention(
     shown what keys like theirs do. And as it hits all rows, the median one shows how much there is.
     """
     floor, keys = np.zeros_like(error), np.flatnonzero(has_role(checkpoints[:-1], roles.KV))
-    peaks, off = distances.peak[:, keys].clip(max=1e6), distances.distance[:, keys]
+    peaks, off = distances.peak[:, keys].clip(max=1e6), _in_context(distances.distance[:, keys], rows.reqs)
     passed = np.pad(np.where(off > 0, peaks, 0), ((0, 0), (2, 0)))
     mild = np.minimum(passed[:, 1:-1], passed[:, :-2]).clip(min=limits.MILD_KEY)
     # Other code may round the scores themselves, even where the keys are identical.
-    rounding = np.fmin(precision.rounding, _in_context(off, rows.reqs) if precision.same_code else np.inf)
+    rounding = np.fmin(precision.rounding, off / limits.ONSET if precision.same_code else np.inf)
     shown = medians(error[:, keys + 1], error[:, keys + 1] > 0) * limits.SHARP_OVER_MEDIAN
     floor[:, keys + 1] = np.minimum(rounding * np.square(peaks / mild), shown)
     return floor
@@ -200,7 +203,8 @@ def _settled(distance: Matrix, checkpoints: Sequence[Checkpoint]) -> Flags:
     mlp_edges = has_role(checkpoints, roles.BLOCK_IN, roles.BLOCK_OUT) & np.array(
         [each.block == roles.MLP for each in checkpoints], bool
     )
-    settled &= mlp_edges | has_role(checkpoints, roles.ROUTE, roles.RESIDUAL)
+    after_heads = np.roll(has_role(checkpoints, roles.HEADS) & ~np.isnan(distance), 1, 1)
+    settled &= mlp_edges | after_heads | has_role(checkpoints, roles.ROUTE, roles.RESIDUAL)
     return settled
 
 

@@ -30,7 +30,7 @@ class Precision:
     moe: bool = False
     quantized: bool = False
     same_code: bool = False  # so that an exact tie falls the same way
-    experts_per_token: int = limits.UNSTATED_EXPERTS
+    experts_per_token: int = limits.CALIBRATED_EXPERTS
     meets_ties: bool = False  # whether routes flip even in float32: it is rare, and a long run gets there
 
     @classmethod
@@ -39,7 +39,7 @@ class Precision:
         alike = all(_code(each) == _code(headers[0]) for each in headers)
         stated = [count for each in headers if type(count := each.engine.get("experts_per_token")) is int and count > 0]
         facts = any(each.moe for each in headers), any(each.quantized for each in headers), alike
-        return cls(dtype, *facts, min(stated, default=limits.UNSTATED_EXPERTS))
+        return cls(dtype, *facts, min(stated, default=limits.CALIBRATED_EXPERTS))
 
     @property
     def flips_routes(self) -> bool:

@@ -8,8 +8,8 @@ import torch
 from tests.toy import TWINS, WIDTH, header, record, scale
 
 TABLE = [replace(each, discrete=each.name == "L1.mlp.in") for each in header().checkpoints]
-FIFTH = 1 + 0.2 * torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))  # as after a flipped route
-FLIP = [scale(1.01, 4, "two", "L1.mlp.in"), scale(FIFTH, 4, "two", "L1.mlp.out")]
+FLIPPED = 1 + 0.05 * torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))  # as after a flipped route
+FLIP = [scale(1.01, 4, "two", "L1.mlp.in"), scale(FLIPPED, 4, "two", "L1.mlp.out")]
 
 
 @pytest.mark.parametrize(("rounding", "severity"), [([], "fault"), ([scale(1.00001, 4, "two", "L0.kv")], "note")])

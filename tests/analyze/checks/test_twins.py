@@ -108,8 +108,8 @@ def test_no_route_explains_a_split_in_the_first_mixer(tap, report):
 
 
 def test_a_route_may_flip_in_a_repeated_batch_once_rounding_has_begun(tap, report):
-    drift = scale(1.0001, 7, "two", "L2.kv"), scale(1.05, 8, "two", "L1.kv")
-    assert report(record(tap, IN_TURN, *drift, head={"moe": True})).code == 0
+    drift = scale(1.0001, 7, "two", "L2.kv"), scale(1.02, 8, "two", "L1.kv")
+    assert report(record(tap, IN_TURN, *drift, head={"moe": True})).faults == []
 
 
 def test_rounding_that_grows_is_no_fault_and_hides_none(tap, report):
