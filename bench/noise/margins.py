@@ -44,12 +44,17 @@ def _multiples(detector: DivergenceDetector) -> Iterator[tuple[str, Any]]:
     yield "ALONE_IF_ERRATIC", alone[floor.erratic]
     yield "ALONE, at an onset", floor.error / floor.onset
     yield "STRETCHED", (np.abs(floor.growth) / floor.lone_noise)[floor.stretched & ~floor.erratic]
-    yield "a flipped route's distance", floor.error[floor.flippable & (floor.lone_noise > floor.noise)]
+    yield (
+        "STRETCHED, if erratic",
+        (np.abs(floor.growth) / floor.lone_noise)[floor.stretched & floor.erratic & ~floor.tipping],
+    )
+    yield "SEEN_FLIP, as a distance", floor.error[floor.lone_noise > np.maximum(floor.noise, limits.SEEN_FLIP / 2)]
     for voters in detector._voters(np.arange(len(alone))):
         error, growth = floor.error[voters], floor.growth[voters]
         for size in limits.TOGETHER:
             noise = (floor.lone_noise if size < limits.FEWEST_AFTER_A_FLIP else floor.noise)[voters]
             yield f"TOGETHER[{size}]", _reached(error / noise, size)
+            yield f"TOGETHER[{size}], via the residual", _reached((error / noise)[:, floor.via_residual], size)
             if size in limits.BIASED:
                 yield f"BIASED[{size}]", [_reached(sign * growth / noise, size) for sign in (1, -1)]
             if size in limits.DRIFT:

@@ -25,7 +25,7 @@ class Divergence:
 @dataclass(frozen=True)
 class DivergenceDetector:
     floor: Floor
-    strictness: float = 1.0  # the share of a fault's multiples that it asks for
+    _is_wary: bool = False  # it then looks for what is unexplained
 
     def divergences(self) -> list[Divergence]:
         """The faults, then what is unexplained. Each is independent of the others."""
@@ -57,7 +57,7 @@ class DivergenceDetector:
         """
         floor, pairs = self.floor, np.array([pair])
         has_tipped = floor.tipping[pair] & (floor.error[pair] > limits.ELEVATED * floor.noise[pair])
-        ends_apart = (floor.error[pair] > limits.ALONE_IF_ERRATIC * floor.drift).any()
+        ends_apart = (floor.error[pair] > limits.ALONE * floor.drift).any()
         is_gross = moved > limits.GROSS * floor.gap[pair] and ends_apart
         return Divergence(
             self._beginning(pairs), pairs, bool(is_gross and not (floor.flippable[pair] | has_tipped).any())
@@ -86,7 +86,7 @@ class DivergenceDetector:
         pairs = pairs[~np.isnan(floor.error[pairs, checkpoint_index])]
         cells = pairs, checkpoint_index
         alone, stretched = floor.error[cells] / self._alone[cells], self._stretched[cells]
-        out = alone > (limits.GROSS if self.strictness >= 1 else 1)
+        out = alone > (1 if self._is_wary else limits.GROSS)
         for row in np.flatnonzero(((alone > 1) | stretched) & ~out):
             # Rounding does not stretch a row, so there any trace further on will do.
             out[row] = self._stays_out(pairs[row], checkpoint_index, 0 if stretched[row] else limits.STAYS_OUT)
@@ -117,19 +117,26 @@ class DivergenceDetector:
 
     @cached_property
     def _wary(self) -> "DivergenceDetector":
-        return replace(self, strictness=self.strictness * limits.UNEXPLAINED)
+        return replace(self, _is_wary=True)
+
+    @property
+    def _strictness(self) -> float:
+        """The share of a fault's multiples that it asks for."""
+        return limits.UNEXPLAINED if self._is_wary else 1
 
     @cached_property
     def _hard_hit(self) -> Matrix:
         """What a few rows' multiples grow by. A route that may have flipped spoils a proof, and clears nothing."""
-        hard = self.floor.erratic | (self.floor.flippable & (self.strictness >= 1))
-        return np.where(hard, np.float32(limits.ALONE_IF_ERRATIC / limits.ALONE), np.float32(1))
+        hard, multiple = self.floor.erratic | self.floor.flippable, limits.ALONE_IF_ERRATIC
+        if self._is_wary:
+            hard, multiple = self.floor.erratic, limits.UNEXPLAINED_IF_ERRATIC
+        return np.where(hard, np.float32(multiple / (limits.ALONE * self._strictness)), np.float32(1))
 
     @cached_property
     def _lone_floor(self) -> Matrix:
         """A first difference proves a fault only where the kernels were the same."""
         floor = self.floor
-        at_onset = (floor.rows.lockstep[:, None] & ~floor.flippable) | (self.strictness < 1)
+        at_onset = (floor.rows.lockstep[:, None] & ~floor.flippable) | self._is_wary
         return np.where(
             at_onset, np.minimum(floor.lone_noise * self._hard_hit, floor.onset), floor.lone_noise * self._hard_hit
         )
@@ -137,20 +144,22 @@ class DivergenceDetector:
     @cached_property
     def _alone(self) -> Matrix:
         """The error that puts one row out."""
-        return self._lone_floor * np.float32(limits.ALONE * self.strictness)
+        return self._lone_floor * np.float32(limits.ALONE * self._strictness)
 
     @cached_property
     def _stretched(self) -> Flags:
         floor = self.floor
-        far = np.abs(floor.growth) > limits.STRETCHED * self.strictness * floor.lone_noise
-        return floor.stretched & ~floor.erratic & far
+        far = np.abs(floor.growth) > limits.STRETCHED * self._strictness * floor.lone_noise * np.where(
+            floor.erratic, self._hard_hit, 1
+        )
+        return floor.stretched & ~floor.tipping & far
 
     @cached_property
     def _runs(self) -> list[tuple[Flags, int]]:
         """For each test on neighbouring rows: the cells that are above its multiple, and how many rows it takes."""
         floor = self.floor
         few = np.where(floor.flippable, floor.lone_noise * self._hard_hit, floor.noise)
-        share = np.where(floor.via_residual & (self.strictness < 1), limits.UNEXPLAINED_VIA_RESIDUAL, self.strictness)
+        share = np.where(floor.via_residual & self._is_wary, limits.UNEXPLAINED_VIA_RESIDUAL, self._strictness)
         few, many = few * share.astype(np.float32), floor.noise * share.astype(np.float32)
         tables = (floor.error, limits.TOGETHER), (floor.growth, limits.BIASED), (-floor.growth, limits.BIASED)
         return [
@@ -163,7 +172,7 @@ class DivergenceDetector:
     @cached_property
     def _raised(self) -> Flags:
         floor = self.floor
-        return (floor.error > limits.STEP_OVER_FLOOR * self.strictness * floor.noise) & floor.via_residual
+        return (floor.error > limits.STEP_OVER_FLOOR * self._strictness * floor.noise) & floor.via_residual
 
     def _suspects(self, pairs: Ints) -> Iterator[int]:
         """The checkpoints at which some of `pairs` can be out. A healthy run has few."""
@@ -217,7 +226,7 @@ class DivergenceDetector:
         first = divergence.pairs[0]
         leading = np.flatnonzero((reqs == reqs[first]) & (positions < positions[first]))
         pairs = np.union1d(divergence.pairs, leading)
-        wary = self._wary if self.strictness == 1 else self
+        wary = self if self._is_wary else self._wary
         for checkpoint_index in wary._suspects(pairs):
             if checkpoint_index >= divergence.checkpoint_index:
                 break
@@ -233,7 +242,7 @@ class DivergenceDetector:
         later = self.floor.error[pair, checkpoint_index + 1 :]
         later = later[~np.isnan(later)]
         noise = min(self.floor.noise[pair, checkpoint_index], self._lone_floor[pair, checkpoint_index])
-        return not len(later) or bool(np.median(later) > multiple * self.strictness * noise)
+        return not len(later) or bool(np.median(later) > multiple * self._strictness * noise)
 
     def _rule_out(self, divergence: Divergence) -> Flags:
         """The rows that would show the divergence if they had it.

@@ -36,8 +36,7 @@ class Floor:
     growth: Matrix  # no larger than the error
     noise: Matrix
     lone_noise: Matrix  # for fewer rows than flipped routes can hit side by side
-    # The smaller floor of a first difference, where the row and its request's rows before it have been bit-identical.
-    # Elsewhere it is infinite.
+    # The smaller floor of a first difference, where the row has been bit-identical. Elsewhere it is infinite.
     onset: Matrix
     # Where rounding can hit one row hard: a few neurons make a massive activation, or the row has already magnified it
     # far more than the others.
@@ -76,7 +75,8 @@ class Floor:
         least = tight + np.float32(precision.rounding) * crossed
 
         earlier = _largest_before(error)
-        inherited = np.fmax(earlier, _in_context(earlier, rows.reqs) * np.float32(limits.FROM_CONTEXT) * ~settled)
+        from_context = _in_context(earlier, rows.reqs) * np.float32(limits.FROM_CONTEXT) * ~settled
+        inherited = np.fmax(earlier, from_context)
         sharp = np.zeros_like(error)
         if measured is None or measured.ndim == 1:  # a reference's own rounding has it
             sharp = _sharp_attention(error, distances, checkpoints, rows, precision)
@@ -84,6 +84,7 @@ class Floor:
         # Every row attends mostly to the first, whose massive activation rounding can hit hard.
         from_sink = _in_context(np.where((rows.positions[:, None] == 0) & np.isfinite(earlier), earlier, 0), rows.reqs)
         noise = np.fmax(noise, from_sink * np.float32(limits.FROM_CONTEXT) * ~settled)
+        is_heads = has_role(checkpoints, roles.HEADS)
         routed, typical = precision.after_a_router(checkpoints), np.zeros(len(checkpoints), np.float32)
         if measured is not None and measured.ndim == 1:
             noise = np.fmax(noise, typical := np.nan_to_num(measured))
@@ -93,12 +94,13 @@ class Floor:
             own = np.fmax(own, np.minimum(earlier, least))
             # The engine's routes flip on other rows than the reference's do.
             noise = np.where(~usable.any(0) | routed, np.maximum(own, noise), own)
+        noise[:, is_heads] *= limits.AT_HEADS
         unsteady = (earlier > limits.UNSTEADY * medians(earlier, known)) & (earlier > least)
         # Such a row may be on the verge of a massive activation. If only one run tips over, the rest of it is lost.
         noise = np.fmax(noise, _largest_before(np.where(unsteady & distances.spiky & np.isfinite(error), error, 0)))
 
         onset = np.where(rows.lockstep[:, None] & (crossed < 2), tight, noise) * np.float32(limits.ONSET)
-        onset[~first] = np.inf
+        onset = np.where(first, np.fmax(onset, from_context), np.float32(np.inf))
         flips = _flip_sizes(distance, checkpoints, precision) * (routed & ~settled)
         depth = max((each.layer or 0 for each in checkpoints), default=0) / limits.CALIBRATED_LAYERS
         magnified = medians(np.minimum(np.minimum(sharp, noise), error), known).max(initial=0)
@@ -116,7 +118,7 @@ class Floor:
             distances.spiky | unsteady,
             distances.spiky & unsteady,
             flips > 0,
-            distances.stretched & ~has_role(checkpoints, roles.HEADS),
+            distances.stretched & ~is_heads,
             via_residual,
             np.where(has_role(checkpoints, roles.FINAL), ending, np.inf),
             _gap_bound(distances.peak, checkpoints, ending),
@@ -153,8 +155,7 @@ def _is_first_difference(
         distance = np.where(has_role(checkpoints, roles.STATE) & (distance < rounding), 0, distance)
     before = _largest_before(distance)
     before[:, :1] = np.nan
-    has_agreed = (before == 0) | (np.isnan(before) & rows.lockstep[:, None])
-    return np.asarray(has_agreed & ~(_in_context(before, rows.reqs) > 0))
+    return np.asarray((before == 0) | (np.isnan(before) & rows.lockstep[:, None]))
 
 
 def _flip_sizes(distance: Matrix, checkpoints: Sequence[Checkpoint], precision: Precision) -> Matrix:
@@ -179,13 +180,14 @@ def _sharp_attention(
 ) -> Matrix:
     """The floor just after each cache row. Attention magnifies its keys' rounding by the square of their size.
 
-    How large a key may be depends on the model's scale. If rounding has passed through the two layers before, it has
-    shown what keys like theirs do. And as it hits all rows, the median one shows how much there is.
+    How large a key may be depends on the model's scale, which its other layers show. And as rounding hits all rows, the
+    median one shows how much there is.
     """
     floor, keys = np.zeros_like(error), np.flatnonzero(has_role(checkpoints[:-1], roles.KV))
+    if not len(keys):
+        return floor
     peaks, off = distances.peak[:, keys].clip(max=1e6), _in_context(distances.distance[:, keys], rows.reqs)
-    passed = np.pad(np.where(off > 0, peaks, 0), ((0, 0), (2, 0)))
-    mild = np.minimum(passed[:, 1:-1], passed[:, :-2]).clip(min=limits.MILD_KEY)
+    mild = np.sort(peaks, 1)[:, (len(keys) - 1) // 2, None].clip(min=limits.MILD_KEY)
     # Other code may round the scores themselves, even where the keys are identical.
     rounding = np.fmin(precision.rounding, off / limits.ONSET if precision.same_code else np.inf)
     shown = medians(error[:, keys + 1], error[:, keys + 1] > 0) * limits.SHARP_OVER_MEDIAN

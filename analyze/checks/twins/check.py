@@ -77,6 +77,9 @@ class TwinCheck(Check[Step]):
     def _advance(self, group: StepGroup[Step], batch: AlignedStep) -> tuple[list[Hashable], TwinKeys]:
         lead = batch.first_rank
         self._splits.begin_step(batch)
+        # A request whose cache is known to be damaged is no witness against the one that was asked for.
+        events = (each for step in batch.steps.values() if step.audit for each in step.audit.events if each.is_fault)
+        self._splits.broken.update(req for each in events for req in each.victims if self.context.req not in req)
         for req in lead.finished:
             self._last_match.pop(req, None)
             self._gap_scales.pop(req, None)

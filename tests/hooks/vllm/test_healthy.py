@@ -61,7 +61,7 @@ def test_same_bits_and_a_clean_report(engines, record, tap, report, model, level
     result = report(tap)
     assert (result.code, result.faults) == (0, [])
     twin_rows = 2 * (len(SHORT) + TOKENS - 1) + (len(LONG) - 64 + TOKENS - 1)
-    expected = {"pairs": twin_rows, "counters": ROWS, "nonfinite": ROWS - UNWRITTEN, "sampler": 7 * TOKENS}
+    expected = {"pairs": twin_rows, "counters": ROWS, "nonfinite": ROWS - UNWRITTEN, "sampler": 8 * TOKENS}
     expected |= {"positions": ROWS, "fed": ROWS} | ({"ranks": ROWS} if tp == 2 else {})
     assert result.rows.items() >= expected.items()
     assert "checkpoints:" not in result.unchecked
@@ -78,7 +78,7 @@ def test_same_bits_and_a_clean_report(engines, record, tap, report, model, level
 
 def test_bfloat16(record, tap, report):
     record("mistral", REQUESTS, "deep", engine=options(2) | {"dtype": "bfloat16"})
-    assert (report(tap).code, report(tap).rows["sampler"]) == (0, 7 * TOKENS)
+    assert (report(tap).code, report(tap).rows["sampler"]) == (0, 8 * TOKENS)
 
 
 def test_pipeline_stages(record, tap, report):

@@ -77,7 +77,7 @@ llm.apply_model(lambda model: model.logits_processor.register_forward_hook(mask)
     tokens = record("mistral", requests, between={0: mask}).tokens
     assert (tokens["sampled1"] != tokens["sampled2"], tokens["biased"], tokens["allowed"]) == (True, [7] * 6, [11] * 6)
     assert max(max(each) for each in tokens.values()) < 100
-    clean(sampler=18, nonfinite=45)
+    clean(sampler=30, nonfinite=45)
 
 
 def test_a_grammar(record, clean):
