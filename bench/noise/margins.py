@@ -49,10 +49,11 @@ def _multiples(detector: DivergenceDetector) -> Iterator[tuple[str, Any]]:
         (np.abs(floor.growth) / floor.lone_noise)[floor.stretched & floor.erratic & ~floor.tipping],
     )
     yield "SEEN_FLIP, as a distance", floor.error[floor.lone_noise > np.maximum(floor.noise, limits.SEEN_FLIP / 2)]
+    few = np.where(floor.flippable, floor.lone_noise * detector._wary._hard_hit, floor.noise)
     for voters in detector._voters(np.arange(len(alone))):
         error, growth = floor.error[voters], floor.growth[voters]
         for size in limits.TOGETHER:
-            noise = (floor.lone_noise if size < limits.FEWEST_AFTER_A_FLIP else floor.noise)[voters]
+            noise = (few if size < limits.FEWEST_AFTER_A_FLIP else floor.noise)[voters]
             yield f"TOGETHER[{size}]", _reached(error / noise, size)
             yield f"TOGETHER[{size}], via the residual", _reached((error / noise)[:, floor.via_residual], size)
             if size in limits.BIASED:
