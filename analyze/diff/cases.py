@@ -63,13 +63,13 @@ def _from_dumps(comparison: RunComparison, checkpoint_index: int, chosen: Ints) 
 
 
 def _others(comparison: RunComparison, checkpoint_index: int, pair: int) -> Others:
-    """The good run's rows, and those of the bad run that it lacks, such as a neighbour's in the batch."""
+    """The good run's rows with other prefixes, and those of the bad run that it lacks, such as a neighbour's in the batch."""
     pairs, name = comparison.pairs, comparison.pairs.checkpoints[checkpoint_index].name
     good, bad = pairs.good, pairs.bad
     unpaired = np.flatnonzero(
         ~np.isin(bad.rows["key"], good.rows["key"]) & (bad.rows["req"] != pairs.rows["req"][pair])
     )
-    own = _nearest(np.arange(len(good.rows)), pairs.good_rows[pair])
+    own = _nearest(np.flatnonzero(good.rows["key"] != pairs.rows["key"][pair]), pairs.good_rows[pair])
     foreign = _nearest(unpaired, pairs.bad_rows[pair])
 
     def where(at: int) -> tuple[str, int]:

@@ -80,12 +80,15 @@ class Floor:
         sharp = np.zeros_like(error)
         if measured is None or measured.ndim == 1:  # a reference's own rounding has it
             sharp = _sharp_attention(error, distances, checkpoints, rows, precision)
-        noise = np.fmax(least, np.minimum(np.fmax(inherited, sharp), least * limits.MOST_GROWTH))
+        # A flipped route is as large in any dtype. The row that had it may not be among these.
+        routed, is_heads = precision.after_a_router(checkpoints), has_role(checkpoints, roles.HEADS)
+        most = np.fmax(least * limits.MOST_GROWTH, routed * np.float32(limits.SEEN_FLIP * precision.flip_scale))
+        inherited = np.fmax(inherited, (routed & is_heads) * np.float32(limits.UNSEEN_FLIP / 2))
+        noise = np.fmax(least, np.minimum(np.fmax(inherited, sharp), most))
         # Every row attends mostly to the first, whose massive activation rounding can hit hard.
         from_sink = _in_context(np.where((rows.positions[:, None] == 0) & np.isfinite(earlier), earlier, 0), rows.reqs)
         noise = np.fmax(noise, from_sink * np.float32(limits.FROM_CONTEXT) * ~settled)
-        is_heads = has_role(checkpoints, roles.HEADS)
-        routed, typical = precision.after_a_router(checkpoints), np.zeros(len(checkpoints), np.float32)
+        typical = np.zeros(len(checkpoints), np.float32)
         if measured is not None and measured.ndim == 1:
             noise = np.fmax(noise, typical := np.nan_to_num(measured))
         elif measured is not None:

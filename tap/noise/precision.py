@@ -57,8 +57,8 @@ class Precision:
 
     @property
     def at_the_end(self) -> float:
-        """The floor of the final hidden state and the logits, which flipped routes add to."""
-        return self.rounding * (1 + self.flips_routes * self.flip_scale * (not self.quantized))
+        """The floor of the final hidden state and the logits, which flipped routes may set."""
+        return max(self.rounding, self.flips_routes * self.flip_scale * limits.UNSEEN_FLIP)
 
     @property
     def flip_scale(self) -> float:

@@ -48,7 +48,8 @@ def test_a_row_that_rounding_tips_into_a_massive_activation_is_no_fault(model, l
     assert (result.faults, result.rows["rows"]) == ([], sum(map(len, lines)))
     # If its best token changes by a wide margin, that is `unexplained`.
     assert {each["req"] for each in result.findings if each["missing_evidence"]} <= {"pass2-0"}
-    assert ("faint faults" in result.unchecked) == (level == "light")
+    usual = report("diff", good, tap, "--req", "pass1")
+    assert (usual.code, "faint faults" in usual.unchecked) == (0, level == "light")
 
 
 @pytest.mark.parametrize(("layer", "scale"), [(2, 1.25), (11, 1.25), (11, 2), (28, 1.25)])
