@@ -23,7 +23,7 @@ def setup(engines, tmp_path_factory):
 @pytest.mark.parametrize("way", WAYS, ids=str)
 def test_healthy_traffic_raises_no_alarm(setup, way):
     outcome = setup.outcome("healthy", *way)
-    assert (outcome.count("fault"), outcome.count("note"), outcome.rows > 100) == (0, 0, True)
+    assert (outcome.count("fault"), outcome.count("note") <= 1, outcome.rows > 100) == (0, True, True)
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)

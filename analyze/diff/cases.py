@@ -63,7 +63,7 @@ def _from_dumps(comparison: RunComparison, checkpoint_index: int, chosen: Ints) 
 
 
 def _others(comparison: RunComparison, checkpoint_index: int, pair: int) -> Others:
-    """The good run's rows with other prefixes, and those of the bad run that it lacks, such as a neighbour's in the batch."""
+    """The good run's rows with other prefixes, and those of the bad run that it lacks, such as a neighbour's."""
     pairs, name = comparison.pairs, comparison.pairs.checkpoints[checkpoint_index].name
     good, bad = pairs.good, pairs.bad
     unpaired = np.flatnonzero(

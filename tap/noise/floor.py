@@ -35,7 +35,7 @@ class Floor:
     error: Matrix  # the distance, less what storing the sketches can add. NaN for ids that rounding may flip.
     growth: Matrix  # no larger than the error
     noise: Matrix
-    lone_noise: Matrix  # for fewer rows than flipped routes can hit side by side
+    lone_noise: Matrix  # for a row alone, or fewer rows than flipped routes can hit side by side
     # The smaller floor of a first difference, where the row has been bit-identical. Elsewhere it is infinite.
     onset: Matrix
     # Where rounding can hit one row hard: a few neurons make a massive activation, or the row has already magnified it
@@ -75,19 +75,13 @@ class Floor:
         least = tight + np.float32(precision.rounding) * crossed
 
         earlier = _largest_before(error)
-        from_context = _in_context(earlier, rows.reqs) * np.float32(limits.FROM_CONTEXT) * ~settled
-        inherited = np.fmax(earlier, from_context)
-        sharp = np.zeros_like(error)
+        share = np.float32(limits.FROM_CONTEXT) * ~settled
+        from_context, sharp = _in_context(earlier, rows.reqs) * share, np.zeros_like(error)
         if measured is None or measured.ndim == 1:  # a reference's own rounding has it
             sharp = _sharp_attention(error, distances, checkpoints, rows, precision)
-        # A flipped route is as large in any dtype. The row that had it may not be among these.
         routed, is_heads = precision.after_a_router(checkpoints), has_role(checkpoints, roles.HEADS)
-        most = np.fmax(least * limits.MOST_GROWTH, routed * np.float32(limits.SEEN_FLIP * precision.flip_scale))
-        inherited = np.fmax(inherited, (routed & is_heads) * np.float32(limits.UNSEEN_FLIP / 2))
-        noise = np.fmax(least, np.minimum(np.fmax(inherited, sharp), most))
-        # Every row attends mostly to the first, whose massive activation rounding can hit hard.
-        from_sink = _in_context(np.where((rows.positions[:, None] == 0) & np.isfinite(earlier), earlier, 0), rows.reqs)
-        noise = np.fmax(noise, from_sink * np.float32(limits.FROM_CONTEXT) * ~settled)
+        noise = _within_bounds(np.fmax.reduce([earlier, from_context, sharp]), least, routed, is_heads, precision)
+        noise = np.fmax(noise, _from_the_sink(earlier, rows) * share)
         typical = np.zeros(len(checkpoints), np.float32)
         if measured is not None and measured.ndim == 1:
             noise = np.fmax(noise, typical := np.nan_to_num(measured))
@@ -116,7 +110,7 @@ class Floor:
             error,
             distances.growth.clip(-error, error),
             noise,
-            np.fmax(noise, flips),
+            np.fmax(np.where(has_role(checkpoints, roles.LOGITS), noise * limits.AT_LOGITS, noise), flips),
             onset,
             distances.spiky | unsteady,
             distances.spiky & unsteady,
@@ -148,6 +142,18 @@ def _in_context(values: Matrix, reqs: Ints) -> Matrix:
     """The largest of each row and its request's rows before it, to which it attends."""
     parts = np.split(values, np.flatnonzero(np.diff(reqs)) + 1)
     return np.concatenate([np.fmax.accumulate(part) for part in parts])
+
+
+def _within_bounds(inherited: Matrix, least: Matrix, routed: Flags, is_heads: Flags, precision: Precision) -> Matrix:
+    """A flipped route is as large in any dtype, and attention may read one from a row that was not recorded."""
+    most = np.fmax(least * limits.MOST_GROWTH, routed * np.float32(limits.SEEN_FLIP * precision.flip_scale))
+    least = np.fmax(least, (routed & is_heads) * np.float32(limits.UNSEEN_FLIP / 2))
+    return np.asarray(np.fmax(least, np.minimum(inherited, most)))
+
+
+def _from_the_sink(earlier: Matrix, rows: ComparedRows) -> Matrix:
+    """Every row attends mostly to the first, whose massive activation rounding can hit hard."""
+    return _in_context(np.where((rows.positions[:, None] == 0) & np.isfinite(earlier), earlier, 0), rows.reqs)
 
 
 def _is_first_difference(
