@@ -53,6 +53,10 @@ def adapter_notes(comparison: RunComparison) -> list[Finding]:
                 if unmerged
                 else "That is right only if it was merged into the weights."
             )
-            where = located(comparison, int(bare.argmax())) | {"missing_evidence": unmerged}
-            return [Finding("wrong_adapter", "note", "only one side has an adapter", message, **where)]
+            where = located(comparison, int(bare.argmax()))
+            return [
+                Finding(
+                    "wrong_adapter", "note", "only one side has an adapter", message, missing_evidence=unmerged, **where
+                )
+            ]
     return []

@@ -19,7 +19,6 @@ MODELS = {
 }
 DTYPES = ("bfloat16", "float16")
 AGAINST = ("twin", "good run", "reference")
-_HEALTHY_REPLAYED = 32
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Setup:
     def record(self, engines: Engines, sides: Sequence[str] = ("healthy", "damaged", "faint")) -> None:
         for name in sides:
             self.recordings.serve(engines, name, self.traffic.sides[name])
-        healthy = [request.id for request in self.traffic.sides["healthy"].requests[:_HEALTHY_REPLAYED]]
+        healthy = [request.id for request in self.traffic.sides["healthy"].requests if request.id.startswith("base")]
         self.recordings.replay({name: healthy if name == "healthy" else self.victims(name) for name in sides})
 
     def victims(self, side: str) -> list[str]:

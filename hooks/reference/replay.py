@@ -93,7 +93,7 @@ class _WideProducts(TorchFunctionMode):
             if func is not torch._grouped_mm and not options:
                 return func(*(None if arg is None else arg.float() for arg in args)).to(args[0].dtype)
             if options.keys() == {"offs"} and (args[0].ndim, args[1].ndim) == (2, 3):
-                return _by_expert(*args, options["offs"].tolist())
+                return _by_expert(args[0], args[1], options["offs"].tolist())
         return func(*args, **kwargs or {})
 
 

@@ -152,7 +152,7 @@ class DivergenceDetector:
         far = np.abs(floor.growth) > limits.STRETCHED * self._strictness * floor.lone_noise * np.where(
             floor.erratic, self._hard_hit, 1
         )
-        return floor.stretched & ~floor.tipping & far
+        return np.asarray(floor.stretched & ~floor.tipping & far)
 
     @cached_property
     def _runs(self) -> list[tuple[Flags, int]]:
