@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from tapreport.analyze.result.finding import Coverage, Finding, by_severity
-from tapreport.analyze.result.phrases import count, listed, percent
+from tapreport.analyze.result.phrases import count, faint_faults, listed, percent
 from tapreport.analyze.result.timelines import Decode
 
 from .comparison import RunComparison
@@ -110,19 +110,10 @@ def _left_out(comparison: RunComparison, unpaired: str) -> list[Coverage]:
 
 
 def _too_faint(comparison: RunComparison) -> list[Coverage]:
-    """The faults that this much rounding can hide."""
     precision, sides = comparison.precision, (comparison.pairs.good, comparison.pairs.bad)
     if comparison.divergences or not comparison.compared.any():
         return []
-    reasons = []
-    if precision.dtype == "bfloat16" and any(side.header.level != "deep" for side in sides):
-        reasons.append(
-            "in bfloat16, a block that is wrong in a few rows, or by a quarter, may need VLLM_TAP=deep to show"
-        )
-    if precision.flips_routes:
-        reasons.append(
-            "after an MoE router, a faint fault in a few rows passes for a flipped route: float32 tells them apart"
-        )
+    reasons = faint_faults(precision.dtype, all(side.header.level == "deep" for side in sides), precision.flips_routes)
     return [Coverage("faint faults", False, reason=reason) for reason in reasons]
 
 

@@ -69,3 +69,10 @@ def wide_lead(moved: float, bound: float) -> str:
 
 def drifts(apart: float, bound: float) -> str:
     return f"No layer stands out, but the rows end {percent(apart)} apart, and healthy ones under {percent(bound)}."
+
+
+def faint_faults(dtype: str, is_deep: bool, flips_routes: bool) -> list[str]:
+    """The faults that this much rounding can hide."""
+    coarse = "in bfloat16, a block that is wrong in a few rows, or by under a quarter, may need VLLM_TAP=deep to show"
+    routed = "after an MoE router, a faint fault in a few rows passes for a flipped route: float32 tells them apart"
+    return [coarse] * (dtype == "bfloat16" and not is_deep) + [routed] * flips_routes

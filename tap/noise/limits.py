@@ -51,7 +51,7 @@ BIASED = {4: 4, 8: 2.5, 32: 1.5}  # the same for norms that are off in one direc
 UNEXPLAINED_VIA_RESIDUAL = 0.3  # healthy, for TOGETHER: 2.5, 2.4, 1.4 and 0.86
 DRIFT = {4: 24, 8: 12, 32: 4}  # final rows that are unexplained even without a jump. Healthy: 8.5, 8.3 and 2.5.
 # Via the residual, most of so many rows this far over the floor are a fault if their median leaps by the third figure,
-# and stays up by the fourth. Set so that a SmolLM2 MLP that is a quarter too large shows at `light` in bfloat16.
+# and stays up by the fourth. With these, a SmolLM2 MLP that is a quarter too large shows at `light` in bfloat16.
 STEP_ROWS, STEP_OVER_FLOOR, STEP_UP, STEP_STAYS = 16, 2, 4, 2
 # Reasoned: one row proves a fault only if its later checkpoints stay this far out, or if it is GROSS times its limit.
 STAYS_OUT, GROSS = 3, 2

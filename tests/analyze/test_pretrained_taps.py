@@ -13,6 +13,7 @@ TAPS = FIXTURES / "taps" / "pretrained"
 def test_healthy_runs_are_clean(report, name):
     result = report(TAPS / name)
     assert (result.code, result.rows["pairs"] > 0) == (0, True)
+    assert ("passes for a flipped route" in result.unchecked) == (name == "granite")
 
 
 def test_decode_rows_that_are_half_way_from_their_prefill(report):

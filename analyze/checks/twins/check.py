@@ -10,13 +10,14 @@ from tapreport.analyze.checks.base import Check, Context
 from tapreport.analyze.reader.aligned_step import AlignedStep
 from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage
-from tapreport.analyze.result.phrases import count
+from tapreport.analyze.result.phrases import count, faint_faults
 from tapreport.analyze.result.store import PairStep
 from tapreport.tap.checks.twins import LockstepTracker, twins_in
 from tapreport.tap.checks.weight_history import TwinKeys, WeightHistory
 from tapreport.tap.format import roles
 from tapreport.tap.format.records import Step, has_role
 from tapreport.tap.noise.gaps import gap_scale
+from tapreport.tap.noise.precision import Precision
 
 from .index import FirstRow, PrefixIndex
 from .pair import Twin, TwinPair
@@ -72,6 +73,10 @@ class TwinCheck(Check[Step]):
             "whose cache is partly from older weights have as twins only rows with the same history": self._mixed,
         }
         unchecked = [Coverage("twin_rows", False, reason=f"{count(n, 'row')} {why}") for why, n in spots.items() if n]
+        if self._identical < self.rows:
+            precision = Precision.of(header := next(iter(self._headers.values())))
+            reasons = faint_faults(precision.dtype, header.level == "deep", precision.flips_routes)
+            unchecked += [Coverage("faint faults", False, reason=reason) for reason in reasons]
         return [Coverage.of("pairs", self.rows, detail, otherwise), *unchecked]
 
     def _advance(self, group: StepGroup[Step], batch: AlignedStep) -> tuple[list[Hashable], TwinKeys]:
