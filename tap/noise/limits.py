@@ -44,11 +44,11 @@ TIES_IN_FLOAT32 = 2e-4  # reasoned: the share of routes that float32's rounding 
 UNEXPLAINED = 0.5
 ALONE = 15  # one row. Healthy: 6.1.
 ALONE_IF_ERRATIC, UNEXPLAINED_IF_ERRATIC = 40, 12  # healthy: 7.2
-STRETCHED = 6  # one row's length alone. Healthy: 0.84, and 3.8 if it is erratic, where this grows as ALONE does.
-TOGETHER = {2: 12, 4: 8, 8: 5, 32: 3.5}  # three quarters of so many neighbours. Healthy: 4, 2.6, 2.2 and 0.98.
-BIASED = {4: 4, 8: 2.5, 32: 1.5}  # the same for norms that are off in one direction. Healthy: 1, 0.89 and 0.49.
+STRETCHED = 6  # one row's length alone. Healthy: 1, and 5 if it is erratic, where this grows as ALONE does.
+TOGETHER = {2: 12, 4: 8, 8: 5, 32: 3.5}  # three quarters of so many neighbours. Healthy: 4, 3.1, 2.2 and 1.1.
+BIASED = {4: 4, 8: 2.5, 32: 1.5}  # the same for norms that are off in one direction. Healthy: 1.4, 1.1 and 0.52.
 # In place of UNEXPLAINED for those two, where the residual stream dilutes faults and rounding alike, as at `light`.
-UNEXPLAINED_VIA_RESIDUAL = 0.3  # healthy, for TOGETHER: 2.5, 2.4, 1.4 and 0.86
+UNEXPLAINED_VIA_RESIDUAL = 0.3  # healthy, for TOGETHER: 2.8, 2.4, 1.9 and 0.92
 DRIFT = {4: 24, 8: 12, 32: 4}  # final rows that are unexplained even without a jump. Healthy: 8.5, 8.3 and 2.5.
 # Via the residual, most of so many rows this far over the floor are a fault if their median leaps by the third figure,
 # and stays up by the fourth. With these, a SmolLM2 MLP that is a quarter too large shows at `light` in bfloat16.
@@ -62,7 +62,7 @@ ELEVATED, FAINT = 2, 7
 
 # Logits and sampling
 
-GAP = 6  # how far a near tie's two logits may move, in floors of the largest logit. Healthy: 3.4.
+GAP = 6  # how far a near tie's two logits may move, in floors of the largest logit. Healthy: 3.7.
 GAP_PER_ERROR = 8  # reasoned: the same in units of the row's own distance. Past it, the sampler moved them.
 USUAL_LOGIT = 30.0  # about SmolLM2's largest, for taps without logits
 FEWEST_FOR_A_TEMPERATURE, LEAST_TEMPERATURE_ERROR = 6, 0.05  # reasoned: gaps that are all scaled by at least this
