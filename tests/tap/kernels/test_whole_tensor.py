@@ -53,7 +53,7 @@ def test_the_sketch_is_as_specified():
     row = torch.randn(1, 50, generator=torch.manual_seed(0))
     signs = np.array([[1 - 2 * (splitmix(0, i) >> j & 1) for j in range(16)] for i in range(50)])
     arrays = fingerprints(row)
-    assert arrays.sums(0)[0] == pytest.approx(row[0].numpy() @ signs, abs=2e-3)
+    assert arrays.cells()["sums"][0, 0] == pytest.approx(row[0].numpy() @ signs, abs=2e-3)
     assert arrays.norms(0)[0] == pytest.approx(float(row.norm()))
     assert arrays.norms(0)[0] * arrays.sketches["peak"][0, 0] == pytest.approx(float(row.abs().max()), rel=1e-3)
 
@@ -67,7 +67,7 @@ def test_shards_add_up_to_the_whole():
     row = torch.randn(1, 256, generator=torch.manual_seed(1)).bfloat16()
     whole, parts = fingerprints(row), [fingerprints(part, shard=i) for i, part in enumerate(row.chunk(4, 1))]
     assert sum(int(part.hashes[0, 0]) for part in parts) % 2**64 == whole.hashes[0, 0]
-    assert sum(part.sums(0) for part in parts) == pytest.approx(whole.sums(0), abs=0.01)
+    assert sum(part.cells()["sums"] for part in parts) == pytest.approx(whole.cells()["sums"], abs=0.01)
 
 
 def test_strides_change_nothing_and_the_input_is_untouched():
