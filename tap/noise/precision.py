@@ -32,6 +32,7 @@ class Precision:
     same_code: bool = False  # so that an exact tie falls the same way
     experts_per_token: int = limits.CALIBRATED_EXPERTS
     meets_ties: bool = False  # whether routes flip even in float32: it is rare, and a long run gets there
+    has_indexer: bool = False  # whose fp8 values float32's rounding can tip, and so any route after it
 
     @classmethod
     def of(cls, *headers: Header) -> Self:
@@ -44,7 +45,11 @@ class Precision:
     @property
     def flips_routes(self) -> bool:
         """Whether rounding is coarse enough to send a token to other experts."""
-        return self.moe and (self.dtype != "float32" or self.quantized or self.meets_ties)
+        return self.moe and (self._flips_in_any_layer or self.has_indexer)
+
+    @property
+    def _flips_in_any_layer(self) -> bool:
+        return self.dtype != "float32" or self.quantized or self.meets_ties
 
     @property
     def rounding(self) -> float:
@@ -71,9 +76,10 @@ class Precision:
         before = routers or [
             at for at, each in enumerate(checkpoints) if (each.role, each.block) == (roles.BLOCK_IN, roles.MLP)
         ]
-        if before:
-            return np.asarray((np.arange(len(checkpoints)) > before[0]) & self.flips_routes)
-        return np.array([each.layer != 0 and self.flips_routes for each in checkpoints], bool)
+        reached = np.array([at > before[0] if before else each.layer != 0 for at, each in enumerate(checkpoints)], bool)
+        if not self._flips_in_any_layer:
+            reached &= np.logical_or.accumulate([each.block == roles.INDEXER for each in checkpoints], dtype=bool)
+        return reached & self.flips_routes
 
 
 def _code(header: Header) -> object:

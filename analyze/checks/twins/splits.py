@@ -84,9 +84,10 @@ class SplitFinder:
         return result
 
     def _judged(self, window: Window, is_last: bool) -> Judgement[PairPlace]:
-        # Tiny as they are, float32's errors can tip a route in another batch, or the fp8 values of an indexer.
+        # Tiny as they are, float32's errors can tip a route in another batch.
         apart = any(row.place.first[0] != row.place.second[0] and not row.lockstep for row in window.rows)
-        return self._judge.judge(window, replace(self._precision, meets_ties=apart or self._has_indexer), is_last)
+        precision = replace(self._precision, meets_ties=apart, has_indexer=self._has_indexer)
+        return self._judge.judge(window, precision, is_last)
 
     def _say(self, judgement: Judgement[PairPlace], req: str, other: str) -> None:
         if not self.broken.isdisjoint((req, other)):

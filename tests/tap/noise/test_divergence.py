@@ -47,6 +47,13 @@ def test_a_flipped_route_hits_isolated_rows():
     assert judge([(slice(5, None), 5, [0.3] * 5)], moe=True) == [(5, "fault")]
 
 
+def test_in_float32_an_indexer_loosens_nothing_before_it():
+    checkpoints = [Checkpoint(name, int(name[1])) for name in ("L0.kv", "L1.kv", "L2.idx.kv", "L3.kv")]
+    reached = Precision("float32", moe=True, has_indexer=True).after_a_router(checkpoints)
+    assert reached.tolist() == [False, False, True, True]
+    assert Precision("bfloat16", moe=True).after_a_router(checkpoints).tolist() == [False, True, True, True]
+
+
 @pytest.mark.parametrize(("good", "bad", "most"), [(1e-4, 9e-3, 0.05), (1, 0, 1), (0, 1, 1)])
 def test_rows_near_zero_are_measured_against_the_usual_norm(good, bad, most):
     distance, _ = relative(abs(good - bad), good, bad, usual=1.0)
