@@ -35,7 +35,7 @@ def test_the_tap_is_right_on_vllms_own_sampler_kernels(engines, record, tap, rep
     tapped = record("llama", requests, env=kernels)
     assert (tapped.tokens, tapped.logprobs) == (untapped.tokens, untapped.logprobs)
     result = report(tap)
-    assert (result.code, result.rows["sampler"]) == (0, 6)
+    assert (result.code, result.rows["sampler"]) == (0, 12)
     assert {
         line["req"].partition("-")[0]: [t["token"] for t in line["tokens"]] for line in result.json["tokens"]
     } == tapped.tokens

@@ -34,7 +34,7 @@ def test_two_identical_completions(server):
 
     body = {
         "model": MODEL,
-        "prompt": "The capital of France is",
+        "prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,",  # no near tie follows, so the two stay twins
         "max_tokens": 24,
         "temperature": 0,
         "ignore_eos": True,
@@ -50,7 +50,7 @@ def test_two_identical_completions(server):
     assert rows["sampler"] >= 32
     timelines = json.loads(tapreport("--json").stdout)["tokens"]
     assert sorted(line["text"] for line in timelines) == sorted(answer["choices"][0]["text"] for answer in answers)
-    assert "Paris" in timelines[0]["text"]
+    assert timelines[0]["text"].startswith(" 13, 14,")
     assert {line["req"].rsplit("-", 2)[0] for line in timelines} == {answer["id"] for answer in answers}
     assert (tmp_path / "server.log").read_text().count("tapreport: rank 0 armed") == 1
 
