@@ -79,7 +79,7 @@ class Precision:
         reached = np.array([at > before[0] if before else each.layer != 0 for at, each in enumerate(checkpoints)], bool)
         if not self._flips_in_any_layer:
             reached &= np.logical_or.accumulate([each.block == roles.INDEXER for each in checkpoints], dtype=bool)
-        return reached & self.flips_routes
+        return np.asarray(reached & self.flips_routes)
 
 
 def _code(header: Header) -> object:
