@@ -27,8 +27,8 @@ class SplitFinder:
     def __init__(self, context: Context[Step], index: PrefixIndex, report: Callable[[Finding, int], None]) -> None:
         self._context, self._index, self._report = context, index, report
         self._judge = WindowJudge(context.order, context.heat)
-        self._precision = Precision.of(next(iter(context.run.headers.values())))
-        self._has_indexer = any(each.block == roles.INDEXER for each in context.order.checkpoints)
+        has_indexer = any(each.block == roles.INDEXER for each in context.order.checkpoints)
+        self._precision = replace(Precision.of(next(iter(context.run.headers.values()))), has_indexer=has_indexer)
         self._windows: dict[str, dict[str, Window]] = defaultdict(
             dict
         )  # by the second twin's request, then the first's
@@ -86,8 +86,7 @@ class SplitFinder:
     def _judged(self, window: Window, is_last: bool) -> Judgement[PairPlace]:
         # Tiny as they are, float32's errors can tip a route in another batch.
         apart = any(row.place.first[0] != row.place.second[0] and not row.lockstep for row in window.rows)
-        precision = replace(self._precision, meets_ties=apart, has_indexer=self._has_indexer)
-        return self._judge.judge(window, precision, is_last)
+        return self._judge.judge(window, replace(self._precision, meets_ties=apart), is_last)
 
     def _say(self, judgement: Judgement[PairPlace], req: str, other: str) -> None:
         if not self.broken.isdisjoint((req, other)):
