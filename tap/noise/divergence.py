@@ -68,7 +68,7 @@ class DivergenceDetector:
         floor = self.floor
         if (at_onset := (floor.error[pairs] > limits.ELEVATED * floor.onset[pairs]).mean(0) > 0.5).any():
             return int(at_onset.argmax())
-        times = floor.error[pairs] / np.minimum(floor.noise[pairs], floor.onset[pairs])
+        times = np.asarray(floor.error[pairs] / np.minimum(floor.noise[pairs], floor.onset[pairs]), np.float32)
         return int(medians(times, ~np.isnan(times)).argmax())
 
     def at_its_choice(self, divergence: Divergence, distance: Matrix) -> Divergence:
