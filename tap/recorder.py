@@ -17,35 +17,50 @@ from torch import Tensor
 
 from .capture.cache_reader import CacheGroup, CacheReader
 from .capture.requests import RequestTable
+from .capture.ring import CannotPinError
 from .capture.row_selector import RowSelector
 from .capture.score_plan import ScorePlanner
-from .capture.sender import Sender
-from .capture.step_buffer import RAW_TOP_LOGITS, TOP_LOGITS, Gather, Limits, StepBuffer
+from .capture.step_buffer import RAW_TOP_LOGITS, SPARE_BYTES, TOP_LOGITS, Gather, Limits, StepBuffer
 from .capture.weights import NamedTensor, PendingWeights
-from .format.records import LOST_AUDIT, LOST_STEP, Header, NewRequest
+from .format.records import LOST_AUDIT, LOST_STEP, LOST_WEIGHTS, Header, NewRequest
 from .format.types import Flags, Ints
 from .format.weights import WeightsRecord
 from .kernels import NoKernelsError, kernels_for
 from .messages.audit import AuditMessage
 from .messages.block_tables import Blocks, RequestBlocks
-from .messages.errors import ErrorQueue
-from .messages.protocol import AdapterMessage, WeightsMessage
+from .messages.errors import error_text
+from .messages.protocol import AdapterMessage, EndMessage, SettingsMessage, WeightsMessage
 from .messages.ring import Bytes
-from .messages.step import Batch, NewRequestInputs, RowSelection, StepMessage, StepTensors
+from .messages.shared import CAN_SHARE
+from .messages.step import (
+    Batch,
+    BatchMessage,
+    LostStepMessage,
+    NewRequestInputs,
+    RowSelection,
+    StepMessage,
+    StepTensors,
+)
+from .sender import Sender
 from .settings import Settings
-from .writer.segments import prepare_folder, write_refusal
-from .writer.writer import Writer
+from .writer.alerts import announce
+from .writer.folder import prepare_folder
+from .writer.segments import write_refusal
 
 __all__ = [
     "CacheGroup",
+    "CannotPinError",
     "Gather",
     "Limits",
     "NamedTensor",
     "NoKernelsError",
     "Recorder",
+    "announce",
     "prepare_folder",
     "write_refusal",
 ]
+
+_RING_FULL = "the ring was full: the writer could not keep up"
 
 P = ParamSpec("P")
 
@@ -72,16 +87,20 @@ class Recorder:
         *,
         may_wait: bool = False,
     ) -> None:
-        """Allocates every buffer. Raises NoKernelsError if it would have to wait for the device, unless it may."""
-        self._settings, self._device, self._log = settings, device, log
+        """Allocates every buffer. Raises NoKernelsError or CannotPinError if it would have to wait for the device.
+
+        A recorder that `may_wait` does wait, for the device and for the disk: its writer runs in the caller's thread.
+        """
+        self._settings, self._device = settings, device
         self._kernels = kernels_for(device.type, may_wait)
-        self._buffer = StepBuffer(settings, header.checkpoints, limits, device, self._kernels)
+        self._buffer = StepBuffer(
+            settings, header.checkpoints, limits, device, self._kernels, CAN_SHARE and not may_wait
+        )
         self._requests = RequestTable(limits.max_num_reqs)
         self._selector = RowSelector(settings, limits.max_num_reqs, limits.decode_query_len)
         self._caches = CacheReader(self._buffer, limits, settings.audit_bytes(device.type))
         self._scores = ScorePlanner(self._buffer, limits.max_num_reqs)
-        self._errors = ErrorQueue(log)
-        self._sender: Sender | None = None
+        self._sender = Sender(self._buffer.numbers, self._buffer.vectors, log)
         self._open: _OpenStep | None = None
         self._step = self._weight_version = 0
 
@@ -97,26 +116,21 @@ class Recorder:
         PendingWeights([NamedTensor("", tensor[:1]) for tensor in samples.values()], self._device)
 
     def arm(self, header: Header) -> Path:
-        """Starts recording, and returns the tap's first file."""
-        header = replace(header, kernels=self._kernels.BACKEND)
-        writer = Writer(self._settings, header, self._buffer.numbers.host, self._buffer.vectors.host, self._log)
-        self._sender = Sender(writer, self._errors, self._device)
+        """Starts the writer and the recording, and returns the tap's first file. Raises if the writer cannot start."""
+        path = self._sender.arm(self._settings, replace(header, kernels=self._kernels.BACKEND))
         atexit.register(self.close)
-        return writer.first_path
+        return path
 
     def drain(self) -> None:
         """Waits until every step that has ended is written. A server never calls this."""
-        if self._sender:
-            self._sender.drain()
+        self._sender.drain()
 
     def close(self) -> None:
         self.guarded(LOST_STEP, self.end_step)()
         self.guarded(LOST_AUDIT, self.audit_all_caches, in_step=False)()
         self._caches.unbind()
-        sender, self._sender = self._sender, None
-        if sender:
-            atexit.unregister(self.close)
-            sender.close()
+        atexit.unregister(self.close)
+        self._sender.close(self._step)
 
     # Errors
 
@@ -124,7 +138,7 @@ class Recorder:
         """`action`, run only in a recorded step, or else only while armed. An error in it is recorded, not raised."""
 
         def attempt(*args: P.args, **kwargs: P.kwargs) -> None:
-            if (self._open if in_step else self._sender) is None:
+            if not (self._open if in_step else self._sender.is_armed):
                 return
             try:
                 if torch.is_inference_mode_enabled():
@@ -141,12 +155,15 @@ class Recorder:
         """`lost` says what the tap lacks because of it."""
         if lost == LOST_STEP:
             self._open = None
-        self._errors.add(self._step, lost, error)
+        self._sender.record_error(self._step, lost, error)
 
     def engine_failed(self, error: Exception) -> None:
-        """The step's buffers are half written, so only the error is kept."""
+        """The step's buffers are half written, so only its batch and the error are kept."""
         self._open = None
-        self.record_error("the step in which the engine crashed", error)
+        if self._is_recording:
+            if self._requests.has_news:  # it failed before `record_batch`
+                self._send_requests(None)
+            self._sender.send(EndMessage(self._step, error_text(error)))
 
     # Requests and their blocks
 
@@ -170,6 +187,8 @@ class Recorder:
         for req in reqs:
             self._caches.release(req)
             self._requests.finish(req)
+        if reqs and not self._requests.req_id_to_index:  # an engine that is killed now cuts nobody off
+            self._sender.send(BatchMessage(self._step, self._requests.take_finished(), [], None, 0))
 
     def update_blocks(self, req: str, block_ids: Blocks, *, num_computed_tokens: int | None = None) -> None:
         """Appends blocks to a request's table, for each cache group. The lists become the recorder's.
@@ -206,6 +225,7 @@ class Recorder:
 
     def begin_step(self) -> None:
         """Gives the step its number, so that a step that is lost leaves a gap. Block updates come after this."""
+        self._apply_feedback()
         self._step += 1
         self._caches.open_step()
 
@@ -222,10 +242,13 @@ class Recorder:
         """The host's view of the step, before the forward pass. The list and the arrays become the recorder's."""
         counts = num_scheduled_tokens, num_logits, is_prefilling, num_computed_tokens, num_tokens_after_padding
         batch = Batch(reqs, self._requests.indices(reqs, self._index_of), *counts)
-        selection = self._selector.select(self._step, batch)
-        tensors = StepTensors(self._buffer.begin(selection))
         self._caches.begin(batch)
-        self._open = _OpenStep(batch, selection, tensors)
+        if not self._is_recording:
+            self._caches.close_step(batch, delivered=False)
+            return
+        self._send_requests(batch)
+        plan = self._selector.select(self._step, batch)
+        self._open = _OpenStep(batch, plan.selection, StepTensors(self._buffer.begin(plan)))
 
     def record_block_tables(
         self, block_tables: Sequence[Tensor], seq_lens: Tensor, num_accepted_tokens: Tensor | Gather | None = None
@@ -293,31 +316,29 @@ class Recorder:
 
     def end_step(self) -> None:
         """Sends the step to the writer. It does nothing if no step is open."""
-        if self._open is None or self._sender is None:
+        if self._open is None:
             return
         batch, selection, tensors = self._open.batch, self._open.selection, self._open.tensors
         self._open = None
-        self._apply_feedback()
-        numbers = self._buffer.numbers.send()
+        numbers = self._buffer.numbers.send(spare=SPARE_BYTES)
         vectors = self._buffer.send_vectors() if numbers and len(selection.dump_candidates) else (None, {})
         audit = self._caches.close_step(batch, delivered=numbers is not None)
         if numbers is None:
-            self.record_error(LOST_STEP, "the ring was full: the writer could not keep up")
+            self._send_only_tokens(tensors)
+            self.record_error(LOST_STEP, _RING_FULL)
             return
         when = self._step, round(time.time(), 3), self._weight_version
-        self._sender.send(
-            StepMessage(*when, *self._requests.take_changes(), batch, selection, numbers, tensors, audit, *vectors)
-        )
+        self._sender.send(StepMessage(*when, selection, numbers, tensors, audit, *vectors))
 
     # Weights
 
     def count_weight_update(self) -> None:
         """Rows from before and after an update are not twins."""
-        self._weight_version += self._sender is not None
+        self._weight_version += self._sender.is_armed
 
     def load_adapter(self, adapter_id: int, adapter: str, weights: Mapping[str, Tensor]) -> None:
         """Before the end of the first step that uses it. `weights` are on the host, and must not change."""
-        if self._sender:
+        if self._sender.is_armed:
             arrays = {name: _bytes_of(tensor) for name, tensor in weights.items()}
             self._sender.send(AdapterMessage(self._step, adapter_id, adapter, arrays))
 
@@ -325,10 +346,21 @@ class Recorder:
         self, tensors: Sequence[NamedTensor], causes: list[str], version: int, received: int | None = None
     ) -> None:
         """Between steps. The last three arguments are those of `WeightsRecord`."""
-        if self._sender:
-            pending = PendingWeights(tensors, self._device)
-            record = WeightsRecord(causes, version, self._weight_version, [], received, pending.unread)
-            self._sender.send(WeightsMessage(self._step, record), pending)
+        if not self._sender.is_armed:
+            return
+        pending = PendingWeights(tensors, self._device)
+        record = WeightsRecord(causes, version, self._weight_version, pending.described, received, pending.unread)
+        self.end_step()  # one that was never sampled
+        self._buffer.begin_between_steps()
+        self._buffer.stage_tensor(pending.totals)
+        if numbers := self._buffer.numbers.send():
+            self._sender.send(WeightsMessage(self._step, record, numbers))
+        else:
+            self.record_error(LOST_WEIGHTS, _RING_FULL)
+
+    @property
+    def _is_recording(self) -> bool:
+        return self._settings.output != "off" and self._sender.is_armed
 
     @property
     def _current(self) -> _OpenStep:
@@ -343,20 +375,31 @@ class Recorder:
             self._selector.add_request(req_index, req, [])
         return req_index
 
+    def _send_requests(self, batch: Batch | None) -> None:
+        live = len(self._requests.req_id_to_index)
+        self._sender.send(BatchMessage(self._step, *self._requests.take_changes(), batch, live))
+
+    def _send_only_tokens(self, tensors: StepTensors) -> None:
+        first, last = tensors.input_ids, tensors.num_computed_tokens  # as `record_inputs` stages them
+        if first and last and (numbers := self._buffer.numbers.send(first.start, last.end)):
+            slots = first.shifted(-first.start), last.shifted(-first.start)
+            self._sender.send(LostStepMessage(self._step, numbers, *slots))
+
     def _final_audit(self, reqs: Iterable[str] | None) -> None:
-        self._apply_feedback()
-        if self._sender and (audit := self._caches.audit_before_free(reqs)):
-            self._sender.send(AuditMessage(self._step, audit, self._buffer.numbers.send() if audit.audited else None))
+        if (audit := self._caches.audit_before_free(reqs)) and self._is_recording:
+            numbers = self._buffer.numbers.send(spare=SPARE_BYTES) if audit.audited else None
+            self._sender.send(AuditMessage(self._step, audit, numbers))
 
     def _apply_feedback(self) -> None:
-        while self._sender and self._sender.feedback:
-            feedback = self._sender.feedback.popleft()
-            self._buffer.numbers.release(feedback.numbers_read)
-            self._buffer.vectors.release(feedback.vectors_read)
+        """Between steps."""
+        for feedback in self._sender.poll(self._step, len(self._requests.req_id_to_index)):
             for req in feedback.no_longer_twins:
                 if (req_index := self._requests.req_id_to_index.get(req)) is not None:
                     self._selector.forget_twin(req_index)
-            if feedback.stop_holding_rows:
-                self._selector.watch_twins = False
             if feedback.resend_block_tables:
                 self._caches.resend_block_tables()
+            for change in feedback.changes:
+                self._settings = self._sender.settings = self._settings.changed(change)
+                self._selector.change_settings(self._settings, self._requests.req_id_to_index)
+                self._sender.send(SettingsMessage(self._step, self._settings))
+            self._selector.watch_twins = self._settings.vectors == "split" and not feedback.stop_holding_rows

@@ -1,14 +1,15 @@
-"""The `VLLM_TAP*` variables."""
+"""The `VLLM_TAP*` variables, and what `tapreport set` changes of them."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from .format.step_range import StepRange
 
-Level = Literal["light", "ops", "deep"]
+Level = Literal["light", "ops", "deep"]  # which checkpoints are taken
+Output = Literal["off", "journal", "fingerprints"]  # what is written of them
 Vectors = Literal["off", "split"] | StepRange
 T = TypeVar("T")
 
@@ -17,16 +18,29 @@ VARIABLES = (
     *(f"VLLM_TAP_{name}" for name in ("DIR", "REQ", "ROWS", "VECTORS", "MAX_MB", "AUDIT_MB", "CHECKPOINTS")),
 )
 _OFF = ("0", "off", "false", "no")
-_LEVELS: dict[str, Level | None] = {
-    **dict.fromkeys(_OFF),
-    **dict.fromkeys(("1", "light", "on", "true", "yes"), "light"),
-    "ops": "ops",
-    "deep": "deep",
+_LEVELS: dict[str, tuple[Level, Output]] = {
+    **dict.fromkeys(_OFF, ("light", "off")),
+    "guard": ("light", "journal"),
+    **dict.fromkeys(("1", "light", "on", "true", "yes"), ("light", "fingerprints")),
+    "ops": ("ops", "fingerprints"),
+    "deep": ("deep", "fingerprints"),
 }
+_VECTORS = "off, split, all, or a step range such as 200-320"
 
 
 class SettingError(ValueError):
     """A variable has a value that cannot work. The message names it."""
+
+
+@dataclass(frozen=True)
+class SettingsChange:
+    """One call of `tapreport set`, in its own words. None leaves a setting as it is."""
+
+    id: str
+    level: str | None = None
+    req: str | None = None
+    vectors: str | None = None
+    flush: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,24 @@ class Settings:
     vectors: Vectors = "split"
     max_bytes: int = 4096 << 20
     audit_mb: float | None = None  # None: the device's default
+    output: Output = "fingerprints"
+
+    @property
+    def level_name(self) -> str:
+        """As `VLLM_TAP` has it."""
+        return {"off": "off", "journal": "guard", "fingerprints": self.level}[self.output]
+
+    def changed(self, change: SettingsChange) -> "Settings":
+        """The checkpoints stay, as they may be part of a compiled graph."""
+        level, output = _LEVELS.get(str(change.level).strip().lower(), (None, self.output))
+        if change.level is not None and level != "light":
+            why = ": ops and deep need a restart" if level else ""
+            raise SettingError(f"--level {change.level!r} is not valid: use off, guard or light{why}")
+        try:
+            vectors = self.vectors if change.vectors is None else _vectors(change.vectors.strip().lower())
+        except ValueError:
+            raise SettingError(f"--vectors {change.vectors!r} is not valid: use {_VECTORS}") from None
+        return replace(self, output=output, req=self.req if change.req is None else change.req, vectors=vectors)
 
     def describe(self) -> dict[str, object]:
         vectors = "all" if self.vectors == StepRange() else str(self.vectors)
@@ -64,16 +96,17 @@ def read_settings(environ: Mapping[str, str]) -> Settings | None:
         except (KeyError, ValueError):
             raise SettingError(f"{name}={environ[name]!r} is not valid: use {expected}") from None
 
-    level = read("VLLM_TAP", _LEVELS.__getitem__, None, "1, light, ops, deep, or 0 for off")
-    if level is None:
+    level, output = read("VLLM_TAP", _LEVELS.__getitem__, _LEVELS["off"], "guard, 1, light, ops, deep, or 0 for off")
+    if output == "off":
         return None
     default = Settings()
     return Settings(
         level=level,
+        output=output,
         folder=_folder(_bare(environ.get("VLLM_TAP_DIR", "")) or str(default.folder)),
         req=_bare(environ.get("VLLM_TAP_REQ", "")),
         rows=read("VLLM_TAP_ROWS", _rows, default.rows, "a number of rows, or all"),
-        vectors=read("VLLM_TAP_VECTORS", _vectors, default.vectors, "off, split, all, or a step range such as 200-320"),
+        vectors=read("VLLM_TAP_VECTORS", _vectors, default.vectors, _VECTORS),
         max_bytes=read("VLLM_TAP_MAX_MB", _bytes, default.max_bytes, "a number of megabytes above 0"),
         audit_mb=read("VLLM_TAP_AUDIT_MB", _audit, default.audit_mb, "a number of megabytes, or all"),
     )

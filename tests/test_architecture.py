@@ -18,11 +18,14 @@ MAY_IMPORT = {
     "tap/format": "",
     "tap/settings": "tap/format",
     "tap/noise": "tap/format",
-    "tap/messages": "tap/format",
+    "tap/messages": "tap/format tap/settings",
     "tap/checks": "tap/format tap/noise",
     "tap/kernels": "tap/format",
     "tap/capture": "tap/format tap/settings tap/messages tap/kernels",
-    "tap/writer": "tap/format tap/settings tap/messages tap/checks tap/noise",
+    "tap/control": "tap/settings",
+    "tap/link": "tap/messages tap/writer",
+    "tap/sender": "tap/format tap/settings tap/control tap/messages tap/capture tap/link",
+    "tap/writer": "tap/format tap/control tap/settings tap/messages tap/checks tap/noise",
     "tap/recorder": "tap",
     "tap/__init__": "",
     "hooks/common": ADAPTER,
@@ -38,14 +41,14 @@ MAY_IMPORT = {
     "analyze/reference": f"{READING} analyze/diff tap/settings",
     "analyze/weights": "analyze/result",
     "analyze/render": "analyze/result tap/format",
-    "analyze/cli": "analyze tap/format",
+    "analyze/cli": "analyze tap/format tap/settings tap/control",
     "analyze/__init__": "",
     "analyze/__main__": "analyze/cli",
 }
 MAY_IMPORT_IN_A_FUNCTION = {"analyze/reference": "hooks/reference"}
 # The only places that may load each library as they are imported, directly or through another module.
 LIBRARIES = {
-    "torch": "tap/kernels tap/capture tap/recorder hooks/common hooks/vllm hooks/reference "
+    "torch": "tap/kernels tap/capture tap/sender tap/recorder hooks/common hooks/vllm hooks/reference "
     "analyze/reader/dump analyze/diff/dumps",
     "vllm": "hooks/vllm",
     "transformers": "hooks/reference",

@@ -51,10 +51,12 @@ def scale(factor, step, req, name, rank=None):
 class Toy:
     """One rank. A row's vectors depend only on its tokens so far, as a healthy model's do."""
 
-    def __init__(self, folder, head=None, tampers=(), **settings):
+    def __init__(self, folder, head=None, tampers=(), own_process=False, **settings):
+        """A writer in its own process takes a while to start."""
         self.head, self.tampers = head or header(), tampers
         limits, log = Limits(max_num_reqs=16, max_num_tokens=256), logging.getLogger("toy")
-        self.recorder = Recorder(Settings(folder=folder, **settings), self.head, limits, torch.device("cpu"), log)
+        settings = Settings(folder=folder, **settings)
+        self.recorder = Recorder(settings, self.head, limits, torch.device("cpu"), log, may_wait=not own_process)
         self.path = self.recorder.arm(self.head)
         self.tokens, self.computed, self.number = {}, {}, 0
 

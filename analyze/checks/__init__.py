@@ -2,6 +2,7 @@
 
 from tapreport.tap.format.records import Step
 
+from .abrupt_end import AbruptEndCheck
 from .adapters import AdapterCheck
 from .base import Check
 from .blind_spots import BlindSpotCheck
@@ -12,12 +13,14 @@ from .frozen import FrozenCheck
 from .live_weights import LiveWeightsCheck
 from .nonfinite import NonFiniteCheck
 from .ranks import RankCheck
+from .recorded_twins import RecordedTwinCheck
 from .sampler import SamplerCheck
 from .seeds import SeedCheck
 from .twins import TwinCheck
 
 CHECKS: list[type[Check[Step]]] = [
     TwinCheck,
+    RecordedTwinCheck,
     CounterCheck,
     PositionCheck,
     FedTokenCheck,
@@ -31,4 +34,5 @@ CHECKS: list[type[Check[Step]]] = [
     RankCheck,
     LiveWeightsCheck,
     BlindSpotCheck,
+    AbruptEndCheck,
 ]

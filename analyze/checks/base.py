@@ -16,7 +16,7 @@ from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.kinds import advice_for
 from tapreport.analyze.result.store import ResultStore
 from tapreport.tap.format.audit import AuditRecord, Event
-from tapreport.tap.format.records import Header, Step
+from tapreport.tap.format.records import AbruptEnd, Header, Step
 from tapreport.tap.format.types import Flags
 from tapreport.tap.format.weights import WeightsRecord
 
@@ -102,6 +102,9 @@ class Check(Generic[R]):
 
     def on_weights(self, rank: int, record: WeightsRecord) -> None:
         """Sees a record of the weights, in the same order."""
+
+    def on_abrupt_end(self, rank: int, end: AbruptEnd) -> None:
+        """Sees that the rank's engine crashed or was killed, after its last step."""
 
     def finish(self) -> None:
         """Called once, when every replica has been read."""

@@ -13,7 +13,7 @@ from tapreport.analyze.reader.foreign import ForeignFormat
 from tapreport.analyze.reader.gaps import file_notes
 from tapreport.analyze.reader.missing_request import no_such_request
 from tapreport.analyze.reader.run_reader import RunReader
-from tapreport.analyze.reader.runs import Run, Tap, open_tap
+from tapreport.analyze.reader.runs import ENDLESS, Run, Tap, open_tap
 from tapreport.analyze.reader.stream import BetweenSteps
 from tapreport.analyze.reader.timelines import store_tokens
 from tapreport.analyze.reader.tokenizer import find_decoder
@@ -23,8 +23,9 @@ from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import listed, steps_named
 from tapreport.analyze.result.result import Result
 from tapreport.analyze.result.store import ResultStore
-from tapreport.analyze.result.timelines import Decode, Timelines
+from tapreport.analyze.result.timelines import Decode, Timeline, Timelines
 from tapreport.tap.format.audit import AuditRecord
+from tapreport.tap.format.records import AbruptEnd
 
 from .base import Check, Context
 from .query import Query
@@ -68,6 +69,8 @@ def _read(tap: Tap, run: Run | None, query: Query, store: ResultStore) -> Result
         for check in running:
             if isinstance(record, AuditRecord):
                 check.on_audit(rank, record)
+            elif isinstance(record, AbruptEnd):
+                check.on_abrupt_end(rank, record)
             else:
                 check.on_weights(rank, record)
 
@@ -131,17 +134,29 @@ def _left_out(query: Query, goes_on: bool) -> list[Coverage]:
     return left
 
 
+def _stretch_named(stretch: tuple[int, int]) -> str:
+    return f"the steps from {stretch[0]} on" if stretch[1] == ENDLESS else steps_named(*stretch)
+
+
 def _removed(run: Run, query: Query, store: ResultStore) -> list[Coverage]:
     """A tap that has wrapped is clean for the steps that it has, but not for a request that lost some of its own."""
-    if not (removed := sorted({stretch for rank in run.segments for stretch in run.removed(rank)})):
+    causes = {"VLLM_TAP_MAX_MB removed": run.removed, "`tapreport set --level off` left out": run.switched_off}
+    by_cause = {cause: sorted({each for rank in run.segments for each in of(rank)}) for cause, of in causes.items()}
+    if not (removed := [stretch for stretches in by_cause.values() for stretch in stretches]):
         return []
-    gone = f"VLLM_TAP_MAX_MB removed {listed(steps_named(*stretch) for stretch in removed)}"
+    gone = "; ".join(f"{cause} {listed(map(_stretch_named, own))}" for cause, own in by_cause.items() if own)
     for req in store.requests(query.req) if query.req else ():
         timeline = store.timeline(req)
         steps = [token.step for token in timeline.tokens]
-        if timeline.prompt is None or any(first - 1 in steps for first, _ in removed):
+        if timeline.prompt is None or any(first - 1 in steps or _began_in(timeline, last) for first, last in removed):
             message = f"{gone}, in which {req} may have run."
             store.add_finding(
                 Finding("missing_steps", "note", "steps are missing", message, req=req, missing_evidence=True)
             )
     return [Coverage("steps", False, reason=gone)]
+
+
+def _began_in(timeline: Timeline, last: int) -> bool:
+    """Whether it was decoding already when recording resumed after step `last`."""
+    first = next(iter(timeline.tokens), None)
+    return first is not None and first.step > last and (first.pos or 0) >= len(timeline.prompt or ())

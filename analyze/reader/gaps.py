@@ -7,7 +7,7 @@ from typing import Any
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import count, ranks_named, steps_named
 from tapreport.analyze.result.store import ResultStore
-from tapreport.tap.format.records import LOST_DUMP, ErrorRecord
+from tapreport.tap.format.records import LOST_DUMP, LOST_MARK, ErrorRecord
 from tapreport.tap.format.step_range import StepRange
 
 from .lines import why_unusable
@@ -30,16 +30,16 @@ class GapFinder:
     """Follows one replica."""
 
     def __init__(self, store: ResultStore, removed: dict[int, list[tuple[int, int]]], steps: StepRange) -> None:
-        """`removed` has, for each rank, the steps that its disk budget took. They are missing only if asked for."""
+        """`removed` has, for each rank, the steps that it left out on purpose. They are missing only if asked for."""
         self._store, self._steps, self._removed, ranks = store, steps, removed, list(removed)
         self._progress = {rank: _Progress(max(steps.first or 1, 1) - 1) for rank in ranks}
         self._last_time = 0.0
 
     def on_step(self, group: StepGroup[Any]) -> None:
-        self._last_time = group.first_rank.time
+        self._last_time = (group.first_rank if group.records else next(iter(group.digests.values()))).time
         gaps: dict[int, list[int]] = {}
         for rank, progress in self._progress.items():
-            if rank in group.records:
+            if rank in group.records or rank in group.digests:
                 if group.step > progress.last + 1:
                     gaps.setdefault(progress.last + 1, []).append(rank)
                 progress.last, progress.seen, progress.absent_since = group.step, True, None
@@ -52,7 +52,7 @@ class GapFinder:
         goes_on = any(stream.goes_on for stream in streams.values())
         end = (self._steps.last or 0) if goes_on else max((p.last for p in self._progress.values()), default=0)
         for rank, progress in self._progress.items():
-            if progress.last >= end:
+            if progress.last >= end or self._is_excused(rank, progress.last + 1, end):
                 continue
             lag = self._last_time - (progress.absent_since or 0)
             if not goes_on and progress.seen and (end - progress.last <= _RAGGED_STEPS or lag <= _RAGGED_SECONDS):
@@ -67,10 +67,11 @@ class GapFinder:
             for note in _line_notes(stream, rank):
                 self._store.add_finding(note)
 
+    def _is_excused(self, rank: int, first: int, last: int) -> bool:
+        return self._steps.first is None and any(a <= first and last <= b for a, b in self._removed[rank])
+
     def _missing(self, ranks: list[int], first: int, last: int) -> None:
-        if self._steps.first is None:
-            ranks = [rank for rank in ranks if not any(a <= first and last <= b for a, b in self._removed[rank])]
-        if not ranks:
+        if not (ranks := [rank for rank in ranks if not self._is_excused(rank, first, last)]):
             return
         everyone = len(ranks) == len(self._progress)
         finding = Finding(
@@ -117,6 +118,8 @@ def file_notes(tap: Tap, run: Run | None) -> list[Finding]:
         if run and path in run.paths
     ]
     for path in tap.unusable:
+        if run and path.name.endswith(LOST_MARK) and run.id not in path.name:
+            continue
         message = f"{why_unusable(path)}."
         notes.append(Finding("unusable_file", "note", "a file holds no records", message, missing_evidence=True))
     return notes

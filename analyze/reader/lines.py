@@ -14,9 +14,10 @@ import orjson
 
 from tapreport.analyze.result.errors import InputError, VanishedError
 from tapreport.analyze.result.text_file import FREE_EXPANSION, UTF16_BOMS, is_gzip, open_bytes
+from tapreport.tap.format.records import LOST_MARK
 
 LONGEST_STEP = 1 << 30
-LONGEST_HEADER = 256 << 20
+LONGEST_HEADER = 1 << 30  # in format 1, it has every live request's tokens
 LONGEST_OTHER = 64 << 20
 DEEPEST = 64
 MOST_EXPANSION = 100
@@ -86,7 +87,7 @@ class TapFile:
 
 def _longest(start: bytes) -> int:
     start = start[:16].removeprefix(BOM_UTF8)
-    if start.startswith(b'{"step"'):
+    if start.startswith((b'{"step"', b'{"abrupt_end"')):
         return LONGEST_STEP
     return LONGEST_HEADER if start.startswith(b'{"header"') else LONGEST_OTHER
 
@@ -120,7 +121,8 @@ def why_unusable(path: Path) -> str:
     with open_file(path) as file:
         start = file.read(_CHUNK).removeprefix(BOM_UTF8).lstrip()
     if not start:
-        return f"{path} is empty"
+        is_mark = path.name.endswith(LOST_MARK)
+        return f"{path} says that the recorder could not write to its disk" if is_mark else f"{path} is empty"
     causes = (cause for pattern, cause in _NEAR_MISSES.items() if re.match(pattern, start))
     other = f"it starts with {start[:40].splitlines()[0].decode(errors='replace')!r}"
     return f"{path} has no line that is a tap record: {next(causes, other)}"

@@ -55,13 +55,14 @@ class RunReader:
     def __iter__(self) -> Iterator[StepGroup[Any]]:
         for ranks in self._run.replicas:
             present = {rank: self.streams[rank] for rank in ranks if rank in self.streams}
-            gaps = GapFinder(self._store, {rank: self._run.removed(rank) for rank in present}, self._steps)
+            gaps = GapFinder(self._store, {rank: self._run.left_out(rank) for rank in present}, self._steps)
             for group in merge_ranks(present):
                 if group.step in self._steps:
                     gaps.on_step(group)
                     if self.strip:
-                        self.strip.add(group.step, group.records)
-                yield group
+                        self.strip.add(group.step, group.records | group.digests)
+                if group.records:  # digests alone say nothing
+                    yield group
             gaps.finish(present)
 
     @property

@@ -1,5 +1,6 @@
 """Groups a folder's files into runs: one for each start of a server."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.phrases import listed, ranks_named
-from tapreport.tap.format.records import Header
+from tapreport.tap.format.records import EVIDENCE, JOURNAL, OFF, Header
 
 from .discover import find_files
 from .foreign import Fields, ForeignFormat
@@ -18,6 +19,7 @@ from .segments import Segment, find_segments
 # Ranks finish warm-up together, but hosts' clocks differ.
 _SAME_LAUNCH_SECONDS = 120
 _HEADER_KEYS = ("level", "model", "dtype", "device", "sizes", "versions", "engine")
+ENDLESS = sys.maxsize
 _ENGINE_TITLES = {"vllm": "vLLM"}
 
 
@@ -25,7 +27,7 @@ _ENGINE_TITLES = {"vllm": "vLLM"}
 class Run:
     id: str
     started: float
-    segments: dict[int, list[Segment]] = field(default_factory=dict)  # by rank, in order
+    segments: dict[int, list[Segment]] = field(default_factory=dict)  # by rank: evidence, then the rest in order
     replicas: list[list[int]] = field(default_factory=list)  # the ranks that should be here, by replica
     foreign: ForeignFormat | None = None
 
@@ -36,7 +38,8 @@ class Run:
     @property
     def headers(self) -> dict[int, Header]:
         """Empty for a run in another recorder's format."""
-        return {rank: header for rank, own in sorted(self.segments.items()) if (header := own[0].header)}
+        firsts = {rank: next((s for s in own if s.holds != EVIDENCE), own[0]) for rank, own in self.segments.items()}
+        return {rank: first.header for rank, first in sorted(firsts.items()) if first.header}
 
     @property
     def header(self) -> Header | None:
@@ -50,6 +53,23 @@ class Run:
         """The first and the last step of each stretch that the rank's disk budget took."""
         header = self.segments[rank][-1].header
         return header.removed if header else []
+
+    def switched_off(self, rank: int) -> list[tuple[int, int]]:
+        """The same for each stretch in which the rank was asked not to record. The last may be ENDLESS."""
+        headers = [each.header for each in self.segments[rank] if each.header and each.holds != EVIDENCE]
+        ends = [following.first_step - 1 for following in headers[1:]] + [ENDLESS]
+        return [
+            (h.first_step, end) for h, end in zip(headers, ends, strict=False) if h.level == OFF and h.first_step <= end
+        ]
+
+    def left_out(self, rank: int) -> list[tuple[int, int]]:
+        """Both kinds of stretch, joined where they touch."""
+        joined: list[tuple[int, int]] = []
+        for first, last in sorted([*self.removed(rank), *self.switched_off(rank)]):
+            if joined and first <= joined[-1][1] + 1:
+                first, last = joined[-1][0], max(joined.pop()[1], last)
+            joined.append((first, last))
+        return joined
 
     def describe(self) -> dict[str, Any]:
         """What every command's JSON says of a run."""
@@ -112,9 +132,11 @@ def _own_runs(segments: list[Segment]) -> list[Run]:
     by_id: dict[str, Run] = {}
     for segment in segments:
         if header := segment.header:
-            copies[header.run, header.rank, header.segment].append(segment)
+            # A folder that was copied while a segment was thinned has that segment twice, and the journal goes further.
+            number = header.first_step if header.holds == EVIDENCE else header.segment
+            copies[header.run, header.rank, header.holds != EVIDENCE, number, header.holds != JOURNAL].append(segment)
             by_id.setdefault(header.run, Run(header.run, header.started))
-    for (run_id, rank, _), alike in sorted(copies.items(), key=lambda item: item[0]):
+    for (run_id, rank, *_), alike in sorted(copies.items(), key=lambda item: item[0]):
         by_id[run_id].segments.setdefault(rank, []).append(fullest_copy(alike))
     runs: list[Run] = []
     for run in sorted(by_id.values(), key=lambda run: run.started):

@@ -2,8 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
-from .lines import TapFile
+from tapreport.analyze.result.errors import WRONG_SHAPE
+from tapreport.tap.format.journal.decoder import JournalDecoder
+
+from .lines import TapFile, parse_line
 
 _STEP_NUMBER = re.compile(rb'\{"step": ?(\d{1,18})[,}]')
 _SHORTEST_JUMP = 1 << 16
@@ -29,6 +33,23 @@ def seek_step(file: TapFile, step: int, start: int, end: int | None) -> int:
         else:
             end = middle
     return start
+
+
+def seek_keyframe(file: TapFile, step: int, start: int, end: int | None, decoder: JournalDecoder) -> int:
+    """The same in a journal: the offset of its last keyframe before `step`. `decoder` gets the prompts before that."""
+    keyframe, offset, admissions = start, start, list[bytes]()
+    while step > 1 and (end is None or offset < end) and (line := file.line_at(offset)):
+        if (step_number(line) or 0) > step:
+            break
+        if b'"journal":{' in line and b'"journal":{"base":' not in line:
+            for earlier in admissions:
+                with suppress(*WRONG_SHAPE):  # the prompts that refer to it then have unknown tokens
+                    decoder.pass_over(parse_line(earlier) or {})
+            keyframe, admissions = offset, []
+        if b'"admitted"' in line:
+            admissions.append(line)
+        offset += len(line)
+    return keyframe
 
 
 def find_headers(file: TapFile, thorough: bool) -> Iterator[tuple[int, bytes]]:

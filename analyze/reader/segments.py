@@ -13,7 +13,8 @@ import orjson
 
 from tapreport.analyze.result.errors import WRONG_SHAPE, InputError, VanishedError, refuse_newer_format
 from tapreport.tap.format.codec import decode
-from tapreport.tap.format.records import FORMAT, Header
+from tapreport.tap.format.digests import KEY as DIGEST
+from tapreport.tap.format.records import FORMAT, STEPS, Header
 from tapreport.tap.format.types import Int
 
 from .foreign import Fields, ForeignFormat
@@ -38,6 +39,10 @@ class Segment:
     foreign: ForeignFormat | None = None
     foreign_header: Fields = field(default_factory=dict)  # empty if the file has none
     first_step: Any = None  # from `describe_first_step`
+
+    @property
+    def holds(self) -> str:
+        return self.header.holds if self.header else STEPS
 
 
 @dataclass
@@ -91,7 +96,7 @@ def _take_line(found: FileSegments, formats: Sequence[ForeignFormat], path: Path
             segments[-1].end = offset + at
         found.strays += bool(at and not segments)
         segments.append(_open_segment(path, fields, end, foreign))
-    elif wants_first_step and "step" in fields and "hash" in fields:
+    elif wants_first_step and "step" in fields and ("hash" in fields or DIGEST in fields):
         raise ValueError("a step comes before any header with a `format`, so it cannot be decoded")
     elif wants_first_step and foreign:
         if not segments:
@@ -142,7 +147,7 @@ def _open_segment(path: Path, fields: Fields, start: int, foreign: ForeignFormat
 
 
 def _build_header(fields: dict[str, Any]) -> Header:
-    if fields.get("format") != FORMAT:
+    if fields.get("format") not in range(1, FORMAT + 1):
         raise ValueError("`format` is not a version number")
     refuse_deep(fields | {"live": [], "checkpoints": []})
     header = decode(Header, fields | {"live": []})

@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from tapreport.analyze.result.errors import WRONG_SHAPE, HiddenHeaderError, InputError, VanishedError, wrong_shape
 from tapreport.tap.format.audit import AuditRecord
 from tapreport.tap.format.codec import decode, decode_between_steps, decode_step
-from tapreport.tap.format.records import ErrorRecord
+from tapreport.tap.format.digests import KEY as DIGEST
+from tapreport.tap.format.digests import RankDigest
+from tapreport.tap.format.journal.decoder import JournalDecoder
+from tapreport.tap.format.journal.encoder import KEY as JOURNAL_LINE
+from tapreport.tap.format.records import EVIDENCE, JOURNAL, AbruptEnd, ErrorRecord
 from tapreport.tap.format.step_range import StepRange
 from tapreport.tap.format.weights import WeightsRecord
 
 from .foreign import Record
 from .lines import TapFile, line_number, locate, open_file, parse_line, refuse_deep
-from .seek import seek_step, step_number
+from .seek import seek_keyframe, seek_step, step_number
 from .segments import Segment
 from .skim import skim_step
 
 R = TypeVar("R", bound=Record)
-BetweenSteps = AuditRecord | WeightsRecord
+BetweenSteps = AuditRecord | WeightsRecord | AbruptEnd
 Place = tuple[int, int]  # a segment's index, and a line's offset in its file
 
 # A step that has lost one of these is damaged, and must not pass for another kind of record.
@@ -35,6 +39,7 @@ class StepGroup(Generic[R]):
     step: int
     records: dict[int, R]  # by rank, ascending
     places: dict[int, Place]
+    digests: dict[int, RankDigest] = field(default_factory=dict)  # of the ranks whose journal has no more than that
 
     @property
     def first_rank(self) -> R:
@@ -70,11 +75,33 @@ class RankStream(Generic[R]):
         self.skipped: dict[Path, Skipped] = {}
         self.unfinished: set[Path] = set()  # files in which the run's last line is cut short
         self.goes_on = False  # whether it has steps after the range
+        self._journal = JournalDecoder(0)  # of the journal segment that is being read
 
     def __iter__(self) -> Iterator[tuple[R, Place]]:
-        last = 0
-        for index, segment in enumerate(self._segments):
-            following = self._segments[index + 1].header if index + 1 < len(self._segments) else None
+        """The steps that were written whole or to a journal."""
+        return ((record, place) for record, place in self.with_digests() if not isinstance(record, RankDigest))
+
+    def with_digests(self) -> Iterator[tuple[R | RankDigest, Place]]:
+        """Evidence takes the place of the journal's record of the same step."""
+        indices = range(len(self._segments))
+        evidence = self._in_order([index for index in indices if self._segments[index].holds == EVIDENCE])
+        head = next(evidence, None)
+        for record, place in self._in_order([index for index in indices if self._segments[index].holds != EVIDENCE]):
+            replaced = False
+            while head and head[0].step <= record.step:
+                replaced = head[0].step == record.step
+                yield head
+                head = next(evidence, None)
+            if not replaced:
+                yield record, place
+        if head:
+            yield head
+            yield from evidence
+
+    def _in_order(self, indices: list[int]) -> Iterator[tuple[R | RankDigest, Place]]:
+        last = thinned = 0
+        for index, after in zip(indices, [*indices[1:], None], strict=False):
+            segment, following = self._segments[index], None if after is None else self._segments[after].header
             if following and following.first_step <= self._first:
                 continue
             for record, offset in self._records(segment):
@@ -82,9 +109,11 @@ class RankStream(Generic[R]):
                     self.goes_on = True
                     return
                 if last and record.step <= last:
-                    self._skip(segment, offset, damaged=True)
+                    if segment.holds == JOURNAL or record.step > thinned:
+                        self._skip(segment, offset, damaged=True)
                     continue
                 last = record.step
+                thinned = last if segment.holds == JOURNAL else thinned
                 yield record, (index, offset)
 
     def reread(self, place: Place) -> R:
@@ -96,13 +125,17 @@ class RankStream(Generic[R]):
         return cast(R, record)
 
     def _skims(self, segment: Segment) -> bool:
-        return self._skim and segment.header is not None
+        return self._skim and segment.header is not None and segment.holds != JOURNAL
 
-    def _records(self, segment: Segment) -> Iterator[tuple[R, int]]:
+    def _records(self, segment: Segment) -> Iterator[tuple[R | RankDigest, int]]:
         # A live server's disk budget may remove a segment, whose steps are then reported missing.
         with suppress(VanishedError), open_file(segment.path, self._skims(segment)) as file:
             target = self._first - (_WRITER_LAG if segment.header else 0)
-            offset = seek_step(file, target, segment.start, segment.end) if target > 1 else segment.start
+            if segment.header and segment.holds == JOURNAL:
+                self._journal = JournalDecoder(len(segment.header.checkpoints))
+                offset = seek_keyframe(file, target, segment.start, segment.end, self._journal)
+            else:
+                offset = seek_step(file, target, segment.start, segment.end) if target > 1 else segment.start
             while segment.end is None or offset < segment.end:
                 record, following = self._read(segment, file, offset)
                 if following == offset:
@@ -113,10 +146,11 @@ class RankStream(Generic[R]):
 
     def _read(self, segment: Segment, file: TapFile, offset: int) -> tuple[Any, int]:
         """The line's step, if it holds one, and the offset of the next line."""
-        if self._skim and segment.header and (skimmed := skim_step(file, offset, len(segment.header.checkpoints))):
+        header = segment.header if self._skims(segment) else None
+        if header and (skimmed := skim_step(file, offset, len(header.checkpoints))):
             return skimmed
         line = file.line_at(offset)
-        number = step_number(line)
+        number = None if segment.holds == JOURNAL else step_number(line)
         if not line or line.isspace() or (number is not None and number < self._first):
             return None, offset + len(line)
         try:
@@ -126,7 +160,7 @@ class RankStream(Generic[R]):
         # An unfinished line is the last: what the server adds to it from now on is not a line of its own.
         return record, offset + len(line) if record or line.endswith(b"\n") else offset
 
-    def _interpret(self, segment: Segment, offset: int, line: bytes) -> Record | None:
+    def _interpret(self, segment: Segment, offset: int, line: bytes) -> Record | RankDigest | None:
         fields = segment.foreign.skim(line) if segment.foreign and self._skim else parse_line(line)
         if fields is None:
             like_record = line.startswith((b'{"', b"\0")) or line.strip() == b"{" or b'"step"' in line
@@ -147,6 +181,12 @@ class RankStream(Generic[R]):
             return segment.foreign.decode(fields)
         elif "err" in fields:
             self._on_error(decode(ErrorRecord, fields))
+        elif JOURNAL_LINE in fields:
+            if (step := self._journal.decode(fields)) is None and fields["step"] >= self._first:
+                self._skip(segment, offset, damaged=True)
+            return step
+        elif DIGEST in fields:
+            return RankDigest.decode(fields)
         elif type(fields["step"]) is int and _STEP_KEYS.isdisjoint(fields):
             self._between_steps(segment, offset, fields)
         elif segment.header:
@@ -178,12 +218,12 @@ class RankStream(Generic[R]):
 
 def merge_ranks(streams: dict[int, RankStream[R]]) -> Iterator[StepGroup[R]]:
     """Every rank of a replica runs the same batches, so a step's number means the same on each."""
-    iterators = {rank: iter(stream) for rank, stream in sorted(streams.items())}
+    iterators = {rank: stream.with_digests() for rank, stream in sorted(streams.items())}
     heads = {rank: next(iterator, None) for rank, iterator in iterators.items()}
     while waiting := {rank: head for rank, head in heads.items() if head}:
         step = min(record.step for record, _ in waiting.values())
         due = {rank: head for rank, head in waiting.items() if head[0].step == step}
-        yield StepGroup(
-            step, {rank: head[0] for rank, head in due.items()}, {rank: head[1] for rank, head in due.items()}
-        )
+        records = {rank: record for rank, (record, _) in due.items() if not isinstance(record, RankDigest)}
+        digests = {rank: record for rank, (record, _) in due.items() if isinstance(record, RankDigest)}
+        yield StepGroup(step, records, {rank: due[rank][1] for rank in records}, digests)
         heads.update((rank, next(iterators[rank], None)) for rank in due)

@@ -66,6 +66,7 @@ KINDS = {
     "unusable_file": Kind(Stage.INPUTS, "ranks"),
     "missing_rank": Kind(Stage.INPUTS, "ranks"),
     "recorder_error": Kind(Stage.INPUTS, "events"),
+    "abrupt_end": Kind(Stage.INPUTS, "events"),
     "missing_steps": Kind(Stage.INPUTS, "ranks"),
     "ragged_end": Kind(Stage.INPUTS, "ranks"),
     "skipped_lines": Kind(Stage.INPUTS, "events"),

@@ -1,6 +1,7 @@
 """A tap's header, from a vLLM worker's configuration."""
 
 import importlib.metadata
+import socket
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -37,7 +38,7 @@ def identify(worker: Any, settings: Settings) -> Header:
         rank=(coords.dp * pp + coords.pp) * tp + coords.tp,
         coords=coords,
         sizes=sizes,
-        level=settings.level,
+        level=settings.level_name,
         model=_locate(model.model),
         tokenizer=None if model.skip_tokenizer_init else _locate(model.tokenizer),
         dtype=str(model.dtype).removeprefix("torch."),
@@ -49,6 +50,7 @@ def identify(worker: Any, settings: Settings) -> Header:
             "torch": str(torch.__version__),
         },
         engine={"name": "vllm"},
+        host=socket.gethostname(),
         settings=settings.describe(),
     )
 

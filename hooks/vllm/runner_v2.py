@@ -57,6 +57,7 @@ class RunnerTap:
             after=guarded(LOST_STEP, self._after_forward),
             failed=guarded(LOST_STEP, self._engine_failed, in_step=False),
         )
+        watch(runner, "sample_tokens", failed=guarded(LOST_STEP, self._engine_failed, in_step=False))
         watch(runner, "add_requests", after=guarded("a request's tokens", self._add_requests, in_step=False))
         watch(runner, "update_requests", after=guarded(LOST_LEDGER, self._update_blocks, in_step=False))
         watch(runner, "prepare_inputs", after=guarded(LOST_STEP, self._record_batch, in_step=False))

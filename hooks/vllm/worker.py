@@ -1,6 +1,5 @@
 """The tap's life in one vLLM worker: installed when the model has loaded, armed when warm-up is over."""
 
-import sys
 import time
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,15 @@ from vllm.logger import init_logger
 from tapreport.hooks.common import op
 from tapreport.hooks.common.patch import watch
 from tapreport.tap.format.records import LOST_AUDIT
-from tapreport.tap.recorder import Limits, NoKernelsError, Recorder, prepare_folder, write_refusal
+from tapreport.tap.recorder import (
+    CannotPinError,
+    Limits,
+    NoKernelsError,
+    Recorder,
+    announce,
+    prepare_folder,
+    write_refusal,
+)
 from tapreport.tap.settings import Settings
 
 from . import support
@@ -21,12 +28,6 @@ from .kv_cache import KVCaches
 
 _log = init_logger("vllm.tapreport")  # under vLLM's name, to share its handlers
 _CHANGES_FUSION = "deep adds ops to the compiled graph, which can change fusion and with it rounding"
-
-
-def _announce(message: str) -> None:
-    """Not through the log, which a user may have turned down: a tap's state must never be a guess."""
-    sys.stderr.write(f"tapreport: {message}\n")
-    sys.stderr.flush()
 
 
 class WorkerTap:
@@ -50,7 +51,7 @@ class WorkerTap:
             self._refusal = support.refusal(self._worker.model_runner)
             if self._refusal is None:
                 self._recorder = self._hook(self._worker.model_runner)
-        except NoKernelsError as error:
+        except (NoKernelsError, CannotPinError) as error:
             self._refusal = str(error)
         except Exception as error:
             _log.exception("tapreport could not hook the model")
@@ -117,13 +118,17 @@ class WorkerTap:
             self._leave_refusal(str(self._refusal))
             return
         for warning in self._header.warnings:
-            _announce(f"rank {self._header.rank}: {warning}")
-        path = self._recorder.arm(self._header)
-        _announce(f"rank {self._header.rank} armed at level {self._header.level}, writing {path}")
+            announce(f"rank {self._header.rank}: {warning}")
+        try:
+            path = self._recorder.arm(self._header)
+        except Exception as error:
+            self._leave_refusal(f"its writer's process did not start ({error})")
+            return
+        announce(f"rank {self._header.rank} armed at level {self._header.level}, writing {path}")
 
     def _leave_refusal(self, reason: str) -> None:
         """The server goes on untapped. The file makes the report give the reason, not an empty success."""
-        _announce(f"rank {self._header.rank} is NOT RECORDING: {reason}")
+        announce(f"rank {self._header.rank} is NOT RECORDING: {reason}")
         write_refusal(self._settings, self._header, reason)
 
     def _unsupported(self, error: Exception) -> str:

@@ -16,8 +16,8 @@ from tapreport.tap.messages.block_tables import Blocks, BlockTables, CacheGroupS
 from tapreport.tap.messages.step import Batch
 
 from .step_buffer import FINAL_AUDIT_BUDGETS, MOST_TABLE_ENTRIES, Gather, Limits, StepBuffer
+from .sweep import Sweep
 
-_SWEEP_STEPS = 16
 _NULL_ROWS = 32  # of the null block, in one step
 
 
@@ -45,8 +45,7 @@ class CacheReader:
         self._inputs = AuditInputs()
         self._paged: dict[int, tuple[int, int]] = {}  # by group: the most rows in a step, and in a final audit
         self._null_strips: dict[int, deque[tuple[int, Tensor]]] = {}  # each with its first slot
-        self._sweeps: dict[int, deque[tuple[CacheRows, int]]] = {}  # for each step: rows, and how many it leaves out
-        self._cursors: dict[int, tuple[int, int]] = {}
+        self._sweeps: dict[int, Sweep] = {}
         self._states: dict[int, list[tuple[DescTable, Tensor]]] = {}
         self._undelivered = False
         self._needs_snapshot = True
@@ -63,12 +62,14 @@ class CacheReader:
         specs = {group: cache.spec for group, cache in caches.items() if cache.spec}
         columns = {group: _columns(caches[group], self._reads[group]) for group in specs}
         self._layout = CacheLayout(specs, columns, self._limits.max_num_reqs, loads_blocks, shared_pool)
-        if specs.keys() != self._tables.specs.keys():
+        if specs != self._tables.specs:
+            held = self._tables.snapshot().admitted if specs.keys() == self._tables.specs.keys() else []
             self._tables = BlockTables(specs, self._limits.max_num_reqs)
-        self._tables.specs = specs
+            for request in held:
+                self._tables.add_request(request)
         paged = [group for group, spec in specs.items() if not spec.recurrent]
         self._paged = {group: self._most_rows(caches[group], len(paged)) for group in paged}
-        self._sweeps = {group: deque() for group in paged}
+        self._sweeps = {group: Sweep(self._tables, group, *self._paged[group]) for group in paged}
         self._null_strips = {group: self._strips_of_null_block(specs[group]) for group in paged}
         self._needs_snapshot = True
 
@@ -92,17 +93,15 @@ class CacheReader:
         if not leaving and not tables.slides:
             return None
         final = AuditInputs()
-        for group, (_, most) in self._paged.items():
-            block_size = tables.specs[group].block_size
-            spans = [
-                (req_index, first * block_size, (end - first) * block_size)
-                for req_index, first, end in tables.slide(group)
-            ]
-            if leaving:
-                starts, lengths = tables.spans(group)
-                spans += [(req_index, starts[req_index], lengths[req_index]) for req_index in leaving]
-            if spans:
-                self._final_audit(group, np.array(spans), 0 if blind else most, final)
+        for group in self._paged:
+            slid = [tables.blocks[group][req_index, first:end] for req_index, first, end in tables.slide(group)]
+            if slid or leaving:
+                slots, unaudited = self._sweeps[group].before_free(slid, leaving, blind)
+                final.unaudited += unaudited
+                if len(slots):
+                    if not final.audited:
+                        self._buffer.begin_between_steps()
+                    self._hash(group, slots, final)
         return final if final.audited or final.unaudited else None
 
     def release(self, req: str) -> None:
@@ -209,52 +208,15 @@ class CacheReader:
         wanted = -(-self._budget // (groups * row_bytes))
         return min(wanted, room), min(wanted * FINAL_AUDIT_BUDGETS, room)
 
-    def _final_audit(self, group: int, spans: Ints, most: int, final: AuditInputs) -> None:
-        req_indices, starts, lengths = spans.T
-        total = int(lengths.sum())
-        rows = self._rows(group, req_indices, starts, lengths, np.arange(min(total, most)))
-        final.unaudited += total - min(total, most)
-        if len(rows.slots):
-            if not final.audited:
-                self._buffer.begin_between_steps()
-            self._hash(group, rows, final)
-
     def _audit(self, group: int) -> None:
-        """Sweeps over the live rows, from where the last step stopped."""
-        if not self._sweeps[group]:
-            self._plan_sweep(group)
-        if sweep := self._sweeps[group]:
-            rows, waiting = sweep.popleft()
-            self._inputs.waiting += waiting
-            self._hash(group, rows, self._inputs)
-        else:
-            self._inputs.waiting += int(self._tables.spans(group)[1].sum())
+        slots, waiting = self._sweeps[group].next_rows()
+        self._inputs.waiting += waiting
+        if len(slots):
+            self._hash(group, slots, self._inputs)
 
-    def _plan_sweep(self, group: int) -> None:
-        """Chooses rows for several steps at once. The ledger passes over those that are freed meanwhile."""
-        starts, lengths = self._tables.spans(group)
-        total = int(lengths.sum())
-        if not (each := min(total, self._paged[group][0])):
-            return
-        steps = min(total // each, _SWEEP_STEPS)
-        req_index, position = self._cursors.get(group, (0, 0))
-        first = lengths[:req_index].sum() + min(max(position - starts[req_index], 0), lengths[req_index])
-        rows = self._rows(group, None, starts, lengths, (first + np.arange(steps * each)) % total)
-        self._cursors[group] = rows.req_indices[-1], rows.positions[-1] + 1
-        stops = zip(*(column.reshape(steps, each) for column in rows), strict=True)
-        self._sweeps[group].extend((CacheRows(*stop), total - each) for stop in stops)
-
-    def _rows(self, group: int, req_indices: Ints | None, starts: Ints, lengths: Ints, chosen: Ints) -> CacheRows:
-        """Rows number `chosen` of some spans, laid end to end. By default, span `i` is of request index `i`."""
-        ends = lengths.cumsum()
-        spans = ends.searchsorted(chosen, "right")
-        owners = spans if req_indices is None else req_indices[spans]
-        positions = (starts + lengths - ends)[spans] + chosen
-        return CacheRows(owners, positions, self._tables.slots(group, owners, positions))
-
-    def _hash(self, group: int, rows: CacheRows, inputs: AuditInputs) -> None:
-        index = self._buffer.upload(rows.slots)
-        inputs.audited[group] = rows, self._buffer.hash_cache([(table, index) for table in self._reads[group]])
+    def _hash(self, group: int, slots: Ints, inputs: AuditInputs) -> None:
+        index = self._buffer.upload(slots)
+        inputs.audited[group] = slots, self._buffer.hash_cache([(table, index) for table in self._reads[group]])
 
     def _strips_of_null_block(self, spec: CacheGroupSpec) -> deque[tuple[int, Tensor]]:
         if spec.null_block is None:
@@ -280,11 +242,13 @@ class CacheReader:
         lengths = ((ends - starts) // SPAN_ROWS * SPAN_ROWS).clip(min=0)
         most = self._buffer.audit_room // len(self._paged) // (4 * len(self._layout.columns[group]))
         if group in self._inputs.audited:
-            most -= len(self._inputs.audited[group][0].slots)
+            most -= len(self._inputs.audited[group][0])
         count = min(int(lengths.sum()), min(most // 2, self._paged[group][1]) // SPAN_ROWS * SPAN_ROWS)
         self._inputs.unspanned += int((ends - firsts).sum()) - count
         if count:
-            rows = self._rows(group, req_indices, starts, lengths, np.arange(count))
+            owners = req_indices.repeat(lengths)[:count]
+            positions = (starts + lengths - lengths.cumsum()).repeat(lengths)[:count] + np.arange(count)
+            rows = CacheRows(owners, positions, self._tables.slots(group, owners, positions))
             index = self._buffer.upload(rows.slots)
             reads = [(table, index) for table in self._reads[group]]
             self._inputs.loaded[group] = rows, self._buffer.hash_cache(reads), self._buffer.sum_cache(reads)

@@ -13,7 +13,7 @@ class RequestTable:
         self.req_id_to_index: dict[str, int] = {}
         self._free = list(range(max_num_reqs))
         self._batch: tuple[list[str], Ints] | None = None  # the next step mostly has the same requests
-        # These two wait for a step that reaches the writer.
+        # These two wait for the next step that is recorded.
         self._new: dict[str, NewRequestInputs] = {}
         self._finished: list[str] = []
         self._announced: set[str] = set()
@@ -42,6 +42,14 @@ class RequestTable:
         if self._batch is None or self._batch[0] != reqs:
             self._batch = reqs, np.fromiter(map(index_of, reqs), np.int64, len(reqs))
         return self._batch[1]
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._new)
+
+    def take_finished(self) -> list[str]:
+        finished, self._finished = self._finished, []
+        return finished
 
     def take_changes(self) -> tuple[list[str], list[NewRequestInputs]]:
         """The requests that have finished and those that are new, since the last call."""

@@ -1,5 +1,7 @@
 """Chooses a step's rows from what the host already knows, with no Python for each row."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tapreport.tap.format.records import DUMP_MARK
@@ -12,6 +14,11 @@ from tapreport.tap.settings import Settings
 _MOST_TWIN_ROWS = 16
 
 
+class RowPlan(NamedTuple):
+    selection: RowSelection
+    row_map: Ints  # the same as the kernels read it
+
+
 class RowSelector:
     """What the settings ask for each live request."""
 
@@ -20,9 +27,14 @@ class RowSelector:
         self._wanted = np.zeros(max_num_reqs, bool)
         self._marked = np.zeros(max_num_reqs, bool)
         self._prompt_hashes = np.zeros(max_num_reqs, np.int64)  # 0 once it can have no twin
-        self._last: tuple[object, RowSelection] | None = None
+        self._last: tuple[object, RowPlan] | None = None
         self._may_have_twins = False
         self.watch_twins = settings.vectors == "split"
+
+    def change_settings(self, settings: Settings, req_id_to_index: dict[str, int]) -> None:
+        self._settings, self._last = settings, None
+        for req, req_index in req_id_to_index.items():
+            self._wanted[req_index] = settings.req in req or self._marked[req_index]
 
     def add_request(self, req_index: int, req: str, prompt: list[int]) -> None:
         self._last = None
@@ -34,7 +46,7 @@ class RowSelector:
         """The request shares its prompt with another, but no longer its output."""
         self._prompt_hashes[req_index], self._last = 0, None
 
-    def select(self, step: int, batch: Batch) -> RowSelection:
+    def select(self, step: int, batch: Batch) -> RowPlan:
         """Returns the last step's object if it still holds, as it does while the same requests decode."""
         dumping = isinstance(self._settings.vectors, StepRange) and step in self._settings.vectors
         arrays = batch.req_indices, batch.num_scheduled_tokens, batch.num_logits, batch.prefill
@@ -43,7 +55,7 @@ class RowSelector:
             self._last = key, self._select_rows(batch, dumping)
         return self._last[1]
 
-    def _select_rows(self, batch: Batch, dumping: bool) -> RowSelection:
+    def _select_rows(self, batch: Batch, dumping: bool) -> RowPlan:
         limit = self._settings.rows
         limited = batch.num_scheduled_tokens if limit is None else np.minimum(batch.num_scheduled_tokens, limit)
         taken = np.where(batch.prefill, limited, batch.num_scheduled_tokens) * self._wanted[batch.req_indices]
@@ -73,7 +85,7 @@ class RowSelector:
         # A recurrent layer keeps one state for each of a request's tokens that get logits.
         entries[:, STATES] = np.where(nth_logit >= 0, owners * self._decode_query_len + nth_logit, -1)
         entries[dump_candidates, HELD] = np.arange(len(dump_candidates))
-        return RowSelection(rows, dump_candidates, forced_dump[dump_candidates], row_map)
+        return RowPlan(RowSelection(rows, dump_candidates, forced_dump[dump_candidates]), row_map)
 
     def _likely_twins(self, req_indices: Ints, positions: Ints) -> Flags:
         """Rows that share a prompt and a position. Only the writer learns whether they share all their tokens."""

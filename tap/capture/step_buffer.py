@@ -23,11 +23,11 @@ from tapreport.tap.kernels.descs import (
     geometry_of_rows,
     staged,
 )
-from tapreport.tap.messages.ring import RingSlice, TensorSlot
-from tapreport.tap.messages.step import RowSelection
+from tapreport.tap.messages.ring import HELD_BYTES, RingSlice, TensorSlot
 from tapreport.tap.settings import Settings
 
 from .ring import D2HRing, aligned
+from .row_selector import RowPlan
 
 # How many of the best logits are kept. A sampled token is judged by its logit, so a tie among these is no miss.
 TOP_LOGITS = 8
@@ -36,6 +36,7 @@ _MB = 1 << 20
 _BYTES_PER_TOKEN = 512  # its id, position, slots, counters and best logits, with room to spare
 _MOST_AUDIT_ROOM = 128 * _MB
 FINAL_AUDIT_BUDGETS = 8  # the final audit of a request's rows may read this many steps' audit budgets
+SPARE_BYTES = 8 * _MB  # of the ring, for the tokens of steps that no longer fit
 MOST_TABLE_ENTRIES = 1 << 18  # of the device's block tables, in one step
 
 
@@ -67,7 +68,13 @@ class StepBuffer:
     """Every method only queues work on the device. None reads a result."""
 
     def __init__(
-        self, settings: Settings, checkpoints: list[Checkpoint], limits: Limits, device: torch.device, kernels: Kernels
+        self,
+        settings: Settings,
+        checkpoints: list[Checkpoint],
+        limits: Limits,
+        device: torch.device,
+        kernels: Kernels,
+        shared: bool = False,
     ) -> None:
         self._checkpoints, self._device = checkpoints, device
         self._columns = {checkpoint.name: column for column, checkpoint in enumerate(checkpoints)}
@@ -81,25 +88,26 @@ class StepBuffer:
         step_bytes = per_checkpoint * len(checkpoints) + limits.max_num_tokens * _BYTES_PER_TOKEN + _MB
         step_bytes += 12 * RAW_TOP_LOGITS * limits.max_num_reqs * limits.decode_query_len
         step_bytes += self.audit_room + 4 * MOST_TABLE_ENTRIES
-        self.numbers = D2HRing(device, step_bytes, max(64 * _MB, 2 * step_bytes))
+        self.numbers = D2HRing(device, step_bytes, max(64 * _MB, 2 * step_bytes) + HELD_BYTES + SPARE_BYTES, shared)
         vector_bytes = 64 * _MB if settings.level == "light" else 256 * _MB
-        self.vectors = D2HRing(device, vector_bytes, 2 * vector_bytes)
+        self.vectors = D2HRing(device, vector_bytes, 2 * vector_bytes, shared)
         self._row_map = torch.zeros(ROW_MAP_HEAD + self._most_rows, 4, dtype=torch.int64, device=device)
         self._outputs = OutputBuffers(self._row_map, self.numbers.buffer, len(checkpoints), self.vectors.buffer)
         self._kernels = kernels
         self._rows: dict[str, _Row] = {}
-        self._selection: RowSelection | None = None  # the one that the device has
+        self._plan: RowPlan | None = None  # the one that the device has
         self._held_bytes = 0
         self._step_rows = self._step_candidates = self._step_tokens = 0
 
-    def begin(self, selection: RowSelection) -> TensorSlot:
+    def begin(self, plan: RowPlan) -> TensorSlot:
         """Returns where the step's fingerprints will be."""
+        selection = plan.selection
         if len(selection.rows) > self._most_rows:
             raise MemoryError("the step has more rows than the engine's limits allow")
-        if selection is not self._selection:
-            row_map = staged(torch.from_numpy(selection.row_map), self._device)
-            self._row_map[: len(selection.row_map)].copy_(row_map, non_blocking=True)
-            self._selection, self._step_tokens = selection, int(selection.row_map[0, TOKENS])
+        if plan is not self._plan:
+            row_map = staged(torch.from_numpy(plan.row_map), self._device)
+            self._row_map[: len(plan.row_map)].copy_(row_map, non_blocking=True)
+            self._plan, self._step_tokens = plan, int(plan.row_map[0, TOKENS])
         self._step_rows, self._step_candidates = len(selection.rows), len(selection.dump_candidates)
         self.numbers.clear()
         slot, fingerprints = self.numbers.claim((len(selection.rows), len(self._checkpoints), RAW_WORDS), torch.int64)
@@ -210,7 +218,7 @@ class StepBuffer:
 
     def warm_up(self, tables: list[DescTable], dtypes: set[torch.dtype]) -> None:
         """Compiles the kernels now, with launches that take nothing, so that no step waits for a compiler."""
-        self._selection = None
+        self._plan = None
         self._row_map.zero_()
         nowhere = torch.full((1,), -1, device=self._device)
         for table in tables:

@@ -1,15 +1,13 @@
 """Fingerprints whole tensors of any size, in bounded memory and without waiting for the device."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tapreport.tap.format.fingerprints import RAW
 from tapreport.tap.format.weights import Weight
-from tapreport.tap.kernels.descs import copies_asynchronously
 from tapreport.tap.kernels.whole_tensor import fingerprint
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -28,28 +26,16 @@ class NamedTensor:
 
 
 class PendingWeights:
-    """Fingerprints that the device is still computing."""
+    """Fingerprints that the device is still computing. `with_totals` completes `described` from `totals`."""
 
     def __init__(self, items: Sequence[NamedTensor], device: torch.device) -> None:
         readable = [item for item in items if _is_readable(item.tensor, device)]
         self.unread = [item.name for item in items if not _is_readable(item.tensor, device)]
-        self._described = [_describe(item) for item in readable]
-        totals = torch.zeros(len(readable), 3, dtype=torch.int64, device=device)
-        for item, total in zip(readable, totals, strict=True):
+        self.described = [_describe(item) for item in readable]
+        self.totals = torch.zeros(len(readable), 3, dtype=torch.int64, device=device)
+        for item, total in zip(readable, self.totals, strict=True):
             # Masks, and attention sinks that are padded, hold -inf on purpose.
             _add_up(item.tensor.detach(), total, masked=item.buffer or item.tensor.dim() < 2)
-        is_async = copies_asynchronously(device)
-        self._totals = torch.empty(totals.shape, dtype=torch.int64, device="cpu", pin_memory=is_async)
-        self._totals.copy_(totals, non_blocking=is_async)
-
-    def collect(self) -> list[Weight]:
-        """Call it once the device has done the work that was queued with this object."""
-        totals = self._totals.numpy()
-        hashes, sums = totals.view(np.uint64)[:, 0].tolist(), np.nan_to_num(totals.view(np.float64)[:, 1:]).tolist()
-        return [
-            replace(weight, hash=f"{hashed:016x}", nonfinite=int(nonfinite), norm=float(f"{squares**0.5:.7g}"))
-            for weight, hashed, (nonfinite, squares) in zip(self._described, hashes, sums, strict=True)
-        ]
 
 
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .audit import AuditCounts, AuditRecord, CacheSpans, Event
 from .fingerprints import SKETCH, Fingerprints, packed_length, unpack
-from .records import AdapterSlots, NewRequest, Samples, Step
+from .records import ABRUPT_END, AbruptEnd, AdapterSlots, NewRequest, Samples, Step
 from .types import Int
 from .weights import KEY, WeightsRecord
 
@@ -66,6 +66,7 @@ class _Step(_Audit, kw_only=True):
     samples: _Samples | None = None
     dump: str | None = None
     adapters: AdapterSlots | None = None
+    found: list[Event] | None = None
 
 
 def decode(kind: type[T], fields: Any) -> T:
@@ -75,8 +76,10 @@ def decode(kind: type[T], fields: Any) -> T:
         raise ValueError(str(error)) from None
 
 
-def decode_between_steps(fields: dict[str, Any]) -> AuditRecord | WeightsRecord | None:
+def decode_between_steps(fields: dict[str, Any]) -> AuditRecord | WeightsRecord | AbruptEnd | None:
     """A record that is no header, step or error. None if it is of an unknown kind."""
+    if ABRUPT_END in fields:
+        return decode(AbruptEnd, fields[ABRUPT_END])
     return decode(WeightsRecord, fields[KEY]) if KEY in fields else decode(_Audit, fields).record()
 
 
@@ -110,6 +113,7 @@ def decode_step(fields: dict[str, Any], checkpoints: int) -> Step:
         dump=line.dump,
         audit=line.record(),
         adapters=line.adapters,
+        found=line.found,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 import pybase64
@@ -49,6 +49,15 @@ def packed_length(size: int) -> int:
     return -(-size // 3) * 4
 
 
+def to_sketches(raw: NDArray[Any]) -> NDArray[Any]:
+    ratio = np.maximum(raw["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
+    sketches = np.empty(raw.shape, SKETCH)
+    sketches["norm"] = np.minimum(raw["norm"].astype(np.float64) * raw["peak"], LARGEST)
+    sketches["peak"] = 1 / ratio
+    sketches["sums"] = np.rint(raw["sums"] * (UNITS_PER_NORM / ratio)[..., None]).clip(-32767, 32767)
+    return sketches
+
+
 @dataclass(frozen=True)
 class Fingerprints:
     """One step's fingerprints, [rows, checkpoints]. A hash of 0 means that none was taken."""
@@ -56,15 +65,6 @@ class Fingerprints:
     hashes: Hashes
     nonfinite: NDArray[np.uint16]
     packed_sketches: Text
-
-    @classmethod
-    def from_raw(cls, raw: NDArray[Any]) -> Self:
-        ratio = np.maximum(raw["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
-        sketches = np.empty(raw.shape, SKETCH)
-        sketches["norm"] = np.minimum(raw["norm"].astype(np.float64) * raw["peak"], np.finfo(np.float32).max)
-        sketches["peak"] = 1 / ratio
-        sketches["sums"] = np.rint(raw["sums"] * (UNITS_PER_NORM / ratio)[..., None]).clip(-32767, 32767)
-        return cls(raw["hash"].copy(), raw["nonfinite"].clip(0, 65535).astype("<u2"), pack(sketches))
 
     def to_json(self) -> dict[str, str]:
         counts = {"nonfinite": pack(self.nonfinite)} if self.nonfinite.any() else {}
@@ -85,6 +85,11 @@ class Fingerprints:
 
     def norms(self, row: int) -> Floats:
         return np.asarray(self.sketch(row)["norm"], np.float64)
+
+    def sums(self, column: int) -> NDArray[Any]:
+        """One checkpoint's, [rows, SUMS], in plain units."""
+        sketches = self.sketches[:, column]
+        return np.asarray(sketches["sums"] * (sketches["norm"].astype(np.float64) / UNITS_PER_NORM)[:, None])
 
     def cells(self) -> Cells:
         return _cells(self.hashes, self.nonfinite, self.sketches)

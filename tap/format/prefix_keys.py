@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,10 @@ class _History:
         self.tokens = array("q", request.tokens)
         self.sums = array("Q", [_adapter_term(request.adapter_hash or request.adapter)])
         self._compute(np.array(self.tokens[: request.cached], np.int64))
+
+    @cached_property
+    def without_tokens(self) -> NewRequest:
+        return replace(self.request, tokens=[])
 
     def feed(self, start: int, tokens: Ints) -> Hashes | None:
         """The running sums for `tokens`, fed from position `start`, or None if the tokens before are unknown."""
@@ -113,9 +118,12 @@ class PrefixKeys:
     def is_greedy(self, req: str) -> bool:
         return req in self._live and self._live[req].request.greedy
 
-    def snapshot(self) -> list[NewRequest]:
-        """Each live request as if it were admitted now, for a segment's header."""
-        return [replace(h.request, tokens=h.tokens.tolist(), cached=len(h.sums) - 1) for h in self._live.values()]
+    def snapshot(self, reqs: list[str] | None) -> list[NewRequest]:
+        """Those requests as if they were admitted now. With None it is every live one, without its tokens."""
+        if reqs is None:
+            return [history.without_tokens for history in self._live.values()]
+        live = [self._live[req] for req in reqs if req in self._live]
+        return [replace(h.request, tokens=h.tokens.tolist(), cached=len(h.sums) - 1) for h in live]
 
 
 def plain_keys(tokens: Ints) -> Hashes:

@@ -10,10 +10,19 @@ import orjson
 
 from . import roles
 from .audit import AuditRecord, Event
+from .digests import RankDigest
 from .fingerprints import Fingerprints, pack
 from .types import Flags, Floats, Hashes, Int, Ints
 
-FORMAT = 1
+FORMAT = 2
+DUMP_FORMAT = 1
+
+# What a segment holds.
+STEPS = "steps"  # with their fingerprints
+JOURNAL = "journal"
+EVIDENCE = "evidence"  # some steps with their fingerprints, which a journal has or had too
+OFF = "off"  # the level of a segment whose steps were not recorded, as asked
+LOST_MARK = ".lost.jsonl"  # ends the name of an empty file, which says that not even an error could be written
 
 DUMP_MARK = "tapdump"  # a request with this in its id is dumped
 
@@ -123,6 +132,8 @@ class Header:
     engine: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     kernels: str | None = None  # the fingerprint kernels' backend
+    host: str | None = None
+    holds: str = STEPS
     # These come last: the reader decodes what precedes them once for all of a rank's segments.
     segment: Int = 0
     first_step: Int = 1
@@ -135,8 +146,17 @@ class Header:
         name = self.engine.get("name") or next(filter(self.versions.get, ("vllm", "transformers")), None)
         return name if isinstance(name, str) else None
 
+    @cached_property
+    def digest_columns(self) -> tuple[Ints, int | None]:
+        """The replicated checkpoints, and the last of them that is a hidden state."""
+        replicated = [at for at, each in enumerate(self.checkpoints) if each.layout == REPLICATED]
+        hidden = [
+            at for at in replicated if not (self.checkpoints[at].discrete or self.checkpoints[at].role == roles.LOGITS)
+        ]
+        return np.array(replicated, np.int64), hidden[-1] if hidden else None
+
     def encode(self) -> bytes:
-        return _line({"header": True, "format": FORMAT, **vars(self)})
+        return _line({"header": True, "format": FORMAT} | {name: getattr(self, name) for name in self.__match_args__})
 
 
 @dataclass(frozen=True)
@@ -152,6 +172,26 @@ class ErrorRecord:
     def encode(self) -> bytes:
         return _line(vars(self))
 
+
+@dataclass(frozen=True)
+class AbruptEnd:
+    """The engine raised an exception in a step, or its process ended without shutting down."""
+
+    step: Int  # the one in flight, or else the last
+    time: float
+    error: str | None = None  # None: the process ended
+    live: Int = 0  # how many requests had not finished
+    # The batch in flight, as in a step.
+    reqs: list[str] = field(default_factory=list)
+    counts: list[Int] = field(default_factory=list)
+    host_computed: list[Int] = field(default_factory=list)
+    admitted: list[NewRequest] = field(default_factory=list)  # since the last step that was written
+
+    def encode(self) -> bytes:
+        return _line({ABRUPT_END: vars(self), "step": self.step})
+
+
+ABRUPT_END = "abrupt_end"
 
 LOST_STEP = "the whole step"
 LOST_AUDIT = "an audit of the cache"
@@ -195,6 +235,15 @@ class AdapterSlots:
 
 
 @dataclass(frozen=True)
+class JournalEntry:
+    """What a journal keeps of a step's fingerprints."""
+
+    digest: RankDigest
+    row_hashes: Ints  # for each request: of all its fingerprints in the step, or 0 if it has none
+    untaken: list[int]  # the checkpoints that no row has
+
+
+@dataclass(frozen=True)
 class Step:
     step: Int
     time: float
@@ -220,6 +269,8 @@ class Step:
     dump: str | None = None
     audit: AuditRecord | None = None  # None without a cache ledger
     adapters: AdapterSlots | None = None  # None if the engine serves no adapters
+    found: list[Event] | None = None  # by the writer in the fingerprints, where those may not be on disk
+    journal: JournalEntry | None = None  # if it was read from a journal. It then has no `rows` and no `slots`.
 
     @cached_property
     def token_to_req(self) -> Ints:
@@ -236,6 +287,12 @@ class Step:
         """For each fingerprinted row, its request's place in the batch."""
         return self.token_to_req[self.rows]
 
+    def by_request(self, values: Hashes) -> Hashes:
+        """Adds up a number of each fingerprinted row."""
+        sums = np.zeros(len(self.reqs), np.uint64)
+        np.add.at(sums, self.row_to_req, values)
+        return sums
+
     def phase_of(self, token: int) -> str:
         return "prefill" if self.prefill[self.token_to_req[token]] else "decode"
 
@@ -249,6 +306,12 @@ class Step:
         vars(step).update(vars(self), **shared, time=time, fingerprints=fingerprints)
         return step
 
+    def updated(self, **results: Any) -> Self:
+        """`replace` for what the checks add, which keeps the cached properties."""
+        step = object.__new__(type(self))
+        vars(step).update(vars(self), **results)
+        return step
+
     def shares_batch(self, other: "Step") -> bool:
         """True only if the two are known to differ in nothing but their time and fingerprints."""
         return self.tokens is other.tokens and self.samples is other.samples
@@ -256,9 +319,8 @@ class Step:
     def encode(self) -> bytes:
         """The reader's fast path relies on this order of keys."""
         fields = {_KEYS.get(name, name): getattr(self, name) for name in self.__dataclass_fields__}
-        del fields["fingerprints"], fields["audit"]
-        if self.adapters is None:
-            del fields["adapters"]
+        for name in ("fingerprints", "audit", "journal", *(n for n in ("adapters", "found") if fields[n] is None)):
+            del fields[name]
         if self.samples:
             known = {name: values for name, values in vars(self.samples).items() if values is not None}
             fields["samples"] = {_KEYS.get(name, name): values for name, values in known.items()}

@@ -1,12 +1,13 @@
 """The record of one rank's live weights, a line of its own between two steps. docs/format.md is its specification."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
+import numpy as np
 import orjson
 from msgspec import Meta
 
-from .types import Int
+from .types import Int, Ints
 
 KEY = "live_weights"
 
@@ -30,6 +31,15 @@ class Weight:
     buffer: bool = False
     replicated: bool = False  # the same on every tensor-parallel rank
     moves: bool = False  # the engine may rewrite it while serving
+
+
+def with_totals(described: list[Weight], totals: Ints) -> list[Weight]:
+    """A row of `totals` is a hash, and as float64 the count of non-finite values and the sum of squares."""
+    hashes, sums = totals.view(np.uint64)[:, 0].tolist(), np.nan_to_num(totals.view(np.float64)[:, 1:]).tolist()
+    return [
+        replace(weight, hash=f"{hashed:016x}", nonfinite=int(nonfinite), norm=float(f"{squares**0.5:.7g}"))
+        for weight, hashed, (nonfinite, squares) in zip(described, hashes, sums, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """What the cache reader tells the ledger."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from msgspec import Struct, field
+
+from tapreport.tap.format.types import Ints
 
 from .block_tables import BlockTableUpdates, CacheGroupSpec, CacheRows
 from .ring import RingSlice, TensorSlot
@@ -27,13 +28,13 @@ class CacheLayout:
     shared_pool: bool = False  # all groups draw their block ids from one pool
 
 
-class AuditInputs(Struct):
+class AuditInputs(Struct, omit_defaults=True):
     """Each dict is by cache group. Hashes are int32 [rows, layers], and sums float32."""
 
     updates: BlockTableUpdates = field(default_factory=BlockTableUpdates)
     layout: CacheLayout | None = None  # if set, start a new ledger: `updates` is then a snapshot
     written: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of the rows that the step wrote
-    audited: dict[int, tuple[CacheRows, TensorSlot]] = field(default_factory=dict)  # older rows, and their hashes now
+    audited: dict[int, tuple[Ints, TensorSlot]] = field(default_factory=dict)  # older rows' slots, and their hashes now
     null_sums: dict[int, tuple[int, TensorSlot]] = field(default_factory=dict)  # of the null block, from that slot on
     # With a KV connector: the sums of the rows that were written, and new requests' cached rows, hashes and sums.
     written_sums: dict[int, TensorSlot] = field(default_factory=dict)
@@ -47,7 +48,7 @@ class AuditInputs(Struct):
     waiting: int = 0  # live rows that the step did not re-check
 
 
-class AuditMessage(NamedTuple):
+class AuditMessage(Struct, tag=True):
     """A final audit, between step `step` and the next."""
 
     step: int

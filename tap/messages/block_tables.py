@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct, field
 
-from tapreport.tap.format.types import Flags, Ints
+from tapreport.tap.format.types import Ints
 
 Blocks = Sequence[Sequence[int]]  # for each cache group
+_ONE = np.int32(1)  # with the array's own type, `add.at` is many times faster
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class RequestBlocks(NamedTuple):
     blocks: Blocks
 
 
-class BlockTableUpdates(Struct):
+class BlockTableUpdates(Struct, omit_defaults=True):
     """What the scheduler did since the last step, in the order in which it applies."""
 
     released: list[int] = field(default_factory=list)  # request indices
@@ -69,12 +70,18 @@ class BlockTables:
         }  # earlier columns have left the sliding window
         self.slides = any(spec.sliding_window_reach for spec in specs.values())
         self._widest: dict[int, int] = {}
+        # For each block, with a last entry for the id -1: how many live requests hold it, the request index of the
+        # last one to get it, or -1 once that has let it go, and its column in their tables.
+        self.holders, self.owners, self.columns = (
+            {group: np.zeros(spec.num_blocks + 1, np.int32) for group, spec in specs.items()} for _ in range(3)
+        )
 
     def release(self, req_index: int) -> None:
         del self.req_id_to_index[self.reqs[req_index]]
         self._widest.clear()
         self.reqs[req_index], self.ends[req_index] = "", 0
         for group in self.specs:
+            self._let_go(group, req_index, self.held(group, req_index))
             self.num_blocks[group][req_index] = self.firsts[group][req_index] = 0
 
     def add_request(self, held: RequestBlocks) -> None:
@@ -82,15 +89,29 @@ class BlockTables:
         self.reqs[req_index], self.ends[req_index] = held.req, held.cached
         self.append_blocks(req_index, held.blocks)
         for group, spec in self.specs.items():
-            self.firsts[group][req_index] = (
-                max(held.cached - spec.sliding_window_reach, 0) // spec.block_size if spec.sliding_window_reach else 0
-            )
+            if spec.sliding_window_reach:
+                first = max(held.cached - spec.sliding_window_reach, 0) // spec.block_size
+                self._let_go(group, req_index, self.held(group, req_index)[:first])
+                self.firsts[group][req_index] = first
 
     def append_blocks(self, req_index: int, blocks: Blocks) -> None:
         for group, table in self.blocks.items():
-            end = self.num_blocks[group][req_index] = self.num_blocks[group].item(req_index) + len(blocks[group])
-            table[req_index, end - len(blocks[group]) : end] = blocks[group]
-            self._widest[group] = max(self.widest(group), end)
+            new, first = blocks[group], self.num_blocks[group].item(req_index)
+            end = self.num_blocks[group][req_index] = first + len(new)
+            if len(new) == 1:  # the usual case, for which arrays are slow
+                block = table[req_index, first] = new[0]
+                self.holders[group][block] = self.holders[group].item(block) + 1
+                self.owners[group][block], self.columns[group][block] = req_index, first
+            else:
+                ids = table[req_index, first:end] = np.array(new, np.int64)
+                np.add.at(self.holders[group], ids, _ONE)
+                self.owners[group][ids], self.columns[group][ids] = req_index, np.arange(first, end)
+            if end > self._widest.get(group, end):
+                self._widest[group] = end
+
+    def _let_go(self, group: int, req_index: int, blocks: Ints) -> None:
+        np.subtract.at(self.holders[group], blocks, _ONE)
+        self.owners[group][blocks[self.owners[group][blocks] == req_index]] = -1
 
     def widest(self, group: int) -> int:
         """The most blocks that any request has been given."""
@@ -111,6 +132,8 @@ class BlockTables:
             (req_index, int(firsts[req_index]), int(now[req_index]))
             for req_index in np.flatnonzero(now > firsts).tolist()
         ]
+        for req_index, first, end in slid:
+            self._let_go(group, req_index, self.held(group, req_index)[: end - first])
         np.maximum(firsts, now, out=firsts)
         return slid
 
@@ -133,10 +156,24 @@ class BlockTables:
         blocks = self.blocks[group][req_indices, columns * inside].astype(np.int64)
         return np.where(inside & spec.is_real(blocks), blocks * spec.block_size + offsets, -1)
 
-    def are_live(self, group: int, rows: CacheRows) -> Flags:
-        start = self.firsts[group][rows.req_indices] * self.specs[group].block_size
-        inside = (rows.positions >= start) & (rows.positions < self.ends[rows.req_indices]) & (rows.slots >= 0)
-        return np.asarray(inside & (rows.slots == self.slots(group, rows.req_indices, rows.positions)))
+    def filled(self, group: int, blocks: Ints) -> Ints:
+        """How many rows of each of these live blocks are computed. A block that outlives its owner was a prefix hit."""
+        size, owners = self.specs[group].block_size, self.owners[group][blocks]
+        rows = np.minimum(self.ends[owners] - self.columns[group][blocks] * size, size)
+        return np.asarray(np.where(owners < 0, size, np.maximum(rows, 0)) * self.specs[group].is_real(blocks))
+
+    def live_rows(self, group: int) -> int:
+        """Distinct ones."""
+        spec, holders = self.specs[group], self.holders[group][:-1]
+        blocks = int(np.count_nonzero(holders)) - (spec.null_block is not None and holders.item(spec.null_block) > 0)
+        unfilled = np.maximum(self.num_blocks[group] * spec.block_size - self.ends, 0)
+        return max(blocks * spec.block_size - int(unfilled.sum()), 0)
+
+    def holders_of(self, group: int, block: int) -> Ints:
+        """Their request indices, as long as they have it in one column."""
+        column = self.columns[group][block]
+        inside = (column >= self.firsts[group]) & (column < self.num_blocks[group])
+        return np.flatnonzero(inside & (self.blocks[group][:, column] == block))
 
     def snapshot(self) -> BlockTableUpdates:
         """What turns empty tables into these."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+HELD_BYTES = 32 << 20  # the writer may keep so much of the last steps in the ring, as evidence of a later fault
 
 
 class RingSlice(Struct, frozen=True):
@@ -34,6 +35,9 @@ class TensorSlot(NamedTuple):
     def array(self, data: Bytes) -> NDArray[Any]:
         """A view, for the types that numpy has."""
         return np.ndarray(self.shape, self.dtype, data, self.start)
+
+    def shifted(self, by: int) -> "TensorSlot":
+        return self._replace(start=self.start + by, end=self.end + by)
 
     def raw_rows(self, data: Bytes) -> Bytes:
         """A view of any type, as [rows, bytes]."""

@@ -32,12 +32,20 @@ class Batch(Struct, frozen=True):
     num_tokens_after_padding: int
 
 
-@dataclass(frozen=True)
-class RowSelection:
+class BatchMessage(Struct, frozen=True, tag=True):
+    """Sent before the forward pass, so that the writer knows what was in flight if the engine dies in it."""
+
+    step: int
+    finished: list[str]
+    new_requests: list[NewRequestInputs]
+    batch: Batch | None  # None between steps
+    live: int  # how many requests have not finished
+
+
+class RowSelection(Struct, frozen=True):
     rows: Ints  # the tokens to fingerprint
     dump_candidates: Ints  # the rows whose vectors go to the host, as indices into `rows`
     forced_dump: Flags  # for each candidate: dump it even if no twins split
-    row_map: Ints  # all of this as the kernels read it
 
 
 class StepTensors(Struct):
@@ -59,16 +67,24 @@ class StepTensors(Struct):
     adapter_slots: tuple[TensorSlot, list[int | None]] | None = None  # each token's slot, and each slot's adapter id
 
 
-class StepMessage(Struct, frozen=True):
+class StepMessage(Struct, frozen=True, tag=True):
+    """It follows its step's `BatchMessage`."""
+
     step: int
     time: float
     weight_version: int
-    finished: list[str]
-    new_requests: list[NewRequestInputs]
-    batch: Batch
     selection: RowSelection
     numbers: RingSlice
     tensors: StepTensors  # in `numbers`
     audit: AuditInputs | None  # in `numbers`; None without a cache ledger
     vectors: RingSlice | None  # in a ring of their own; None also when that was full
     vector_slots: dict[str, TensorSlot]  # by checkpoint: [dump candidates, width]
+
+
+class LostStepMessage(Struct, frozen=True, tag=True):
+    """The tokens of a step for which the ring had no more room. Later rows' prefix keys depend on them."""
+
+    step: int
+    numbers: RingSlice
+    input_ids: TensorSlot
+    num_computed_tokens: TensorSlot

@@ -74,6 +74,10 @@ TOP_P_SLACK = 0.01  # reasoned: of probability mass, for kernels that search for
 # Other checks. All are reasoned.
 
 GROSS_LOAD = 0.5  # a connector's load is this far from what was stored, which no compression explains
+# Ranks' digests hold two float16 sums of a row, so a size can be three times off. Under the resolution they agree.
+# One row is a fault past ALONE if the rest of its batch agrees, or else if it is as far off as an unrelated row. So are
+# DIGEST_ROWS rows whose median is past ALONE.
+DIGEST_RESOLUTION, DIGEST_LEAST_BOUND, DIGEST_GROSS, DIGEST_ROWS = 2**-8, 2**-6, 1, 8
 FEWEST_FROZEN_TOKENS = 3  # two ids may share an embedding, as reserved ones do
 MOST_SENDS_OF_THE_SAME = 2  # a trainer may send its weights for a validation, and again for the rollouts after it
 DEFAULT_REL, NOISE_WITHOUT_A_FLOOR = 0.05, 0.01  # for dumps that do not say how they were computed

@@ -4,29 +4,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapreport.tap.format.fingerprints import RAW, Fingerprints
+from tapreport.tap.format.fingerprints import RAW
 from tapreport.tap.format.hashing import digest
 from tapreport.tap.format.prefix_keys import PrefixKeys
 from tapreport.tap.format.records import Media, NewRequest, Step
 from tapreport.tap.format.types import Hashes, Ints
 from tapreport.tap.messages.ring import Bytes, TensorSlot
-from tapreport.tap.messages.step import NewRequestInputs, StepMessage
+from tapreport.tap.messages.step import Batch, NewRequestInputs, StepMessage
 
 from .adapters import Adapters
+from .fingerprints import RawFingerprints
 from .sampling.check import SampledLogits
 from .sampling.tokens import sampled_tokens
 
 
 def assemble(
-    message: StepMessage, data: Bytes, prefix_keys: PrefixKeys, adapters: Adapters
+    message: StepMessage,
+    batch: Batch,
+    data: Bytes,
+    changes: tuple[list[str], list[NewRequest]],
+    prefix_keys: PrefixKeys,
+    adapters: Adapters,
 ) -> tuple[Step, Hashes, SampledLogits | None]:
     """The record, the prefix key of every token, and what is known of the sampled tokens' logits.
 
-    `data` is the message's slice of the ring.
+    `data` is the message's slice of the ring, and `changes` are the requests that finished and those that are new.
     """
-    admitted = [adapters.identify(with_input_digests(new)) for new in message.new_requests]
-    prefix_keys.update(message.finished, admitted)
-    batch, tensors = message.batch, message.tensors
+    tensors = message.tensors
     num_reqs, num_tokens = len(batch.reqs), int(batch.num_scheduled_tokens.sum())
 
     def unpadded(slot: TensorSlot | None, length: int) -> Ints:
@@ -42,8 +46,8 @@ def assemble(
         step=message.step,
         time=message.time,
         weight_version=message.weight_version,
-        finished=message.finished,
-        admitted=admitted,
+        finished=changes[0],
+        admitted=changes[1],
         reqs=batch.reqs,
         counts=batch.num_scheduled_tokens,
         prefill=batch.prefill,
@@ -55,10 +59,10 @@ def assemble(
         slots=np.array(slots, np.int64).reshape(-1, num_tokens),
         rows=message.selection.rows,
         keys=keys[message.selection.rows],
-        fingerprints=Fingerprints.from_raw(tensors.fingerprints.array(data).view(RAW)[..., 0]),
+        fingerprints=RawFingerprints(tensors.fingerprints.array(data).view(RAW)[..., 0]),
         samples=samples,
     )
-    return replace(step, adapters=adapters.on_step(step, message, data)), keys, logits
+    return step.updated(adapters=adapters.on_step(step, message, data)), keys, logits
 
 
 def with_input_digests(new: NewRequestInputs) -> NewRequest:
@@ -69,4 +73,4 @@ def with_input_digests(new: NewRequestInputs) -> NewRequest:
     if new.whole_prompt:
         inputs["prompt"] = repr((request.tokens[: request.prompt_len], request.media)).encode()
     digests = [Media(0, f"{name}:{digest(data):016x}") for name, data in inputs.items()]
-    return replace(request, media=digests + request.media)
+    return replace(request, media=digests + request.media) if digests else request

@@ -1,200 +1,224 @@
-"""One rank's files in the tap folder: its segments and dumps, within the disk budget.
+"""Writes one rank's segments, evidence and dumps. It touches no other run's files."""
 
-No file is ever renamed, reopened or overwritten, so a restart or a second server cannot harm a run.
-"""
-
-import errno
-import os
-import re
+import shutil
 import sys
-import tempfile
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tapreport.tap.format.records import ErrorRecord, Header, NewRequest
-from tapreport.tap.messages.errors import merged
-from tapreport.tap.settings import SettingError, Settings
+from tapreport.tap.format.records import EVIDENCE, JOURNAL, LOST_MARK, STEPS, ErrorRecord, Header, NewRequest
+from tapreport.tap.settings import Settings
+
+from .budget import Budget, Evidence, FullSegment, Signature
+from .folder import DISK_FULL, file_name, files_of_run, numbered_files
+from .segment_file import SegmentFile
 
 _SEGMENT_BYTES = 64 << 20
-_FULL = (errno.ENOSPC, errno.EDQUOT)
-
-
-def prepare_folder(path: Path) -> Path:
-    """Makes the folder, private because a tap holds prompts, and proves that it can be written."""
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=path):
-            return path.resolve()
-    except OSError as error:
-        if error.errno in _FULL:  # not the user's mistake, and a restarted server must come up
-            return path.resolve()
-        raise SettingError(f"VLLM_TAP_DIR={str(path)!r} is not a folder that can be written: {error}") from None
-
-
-@dataclass
-class _Segment:
-    path: Path
-    first_step: int
-    last_step: int = 0  # known once the next is opened
-    size: int = 0
-    kept: bool = False
+_SEGMENTS = 8  # at least so many fit the budget, and the disk
+_LEAST_ON_A_FULL_DISK = 1 << 16
 
 
 class SegmentWriter:
     def __init__(self, path: Path, header: Header, max_bytes: int) -> None:
-        self._path, self._header, self._max_bytes = path, header, max_bytes
-        self._segment_bytes = min(_SEGMENT_BYTES, max_bytes // 8)
-        self._segments: deque[_Segment] = deque()
-        self._opened = 0
-        self._file: int | None = None
-        self._step_bytes = 0  # in the open segment
-        self._dump_bytes = 0
-        self._last_error: ErrorRecord | None = None  # if it is the last line
-        self._has_fault = self._keep_next = False
-        self._removed: list[tuple[int, int]] = []  # the steps that the budget took
-        self._longest_line = 0
-        self._header_is_stale = False  # it does not list all of those
+        self._path, self.budget = path, Budget(max_bytes)
+        self.header = header  # of the next segment
+        self._written_header = header
+        self._segment_bytes = min(_SEGMENT_BYTES, max_bytes // _SEGMENTS)
+        self._opened = self._number = 0  # within the run, and within the folder
+        self._room = self._line_bytes = self._longest_line = self._journal_bytes = 0
+        self._owed = 0  # bytes to write before a full disk may cost another old segment
+        self._lost_mark: Path | None = None
 
     @property
     def current(self) -> Path:
-        return self._segments[-1].path if self._segments else self._path
+        return self.budget.open.path if self.budget.open else self._path
 
-    def start(self) -> OSError | None:
-        """Opens the first segment, or returns what prevents it. Each step then tries again."""
-        try:
-            self.open_segment(1, [])
-        except OSError as error:
-            return error
-        return None
+    @property
+    def has_segment(self) -> bool:
+        """Whether the open segment can take the next line, if need be."""
+        is_open = self.budget.open is not None and self.budget.open.is_open
+        return is_open and self._written_header.holds == self.header.holds
 
     def needs_segment(self) -> bool:
-        if self._file is None or os.fstat(self._file).st_nlink == 0:  # the second: someone deleted it
-            return True
-        return self._step_bytes >= self._segment_bytes or self._header_is_stale
+        return self._line_bytes >= self._segment_bytes or self.header_is_stale or not self.has_segment
 
-    def open_segment(self, first_step: int, live: list[NewRequest]) -> None:
-        self.close()
+    @property
+    def header_is_stale(self) -> bool:
+        written = self._written_header
+        return (written.removed, written.level, written.settings) != (
+            self.budget.removed,
+            self.header.level,
+            self.header.settings,
+        )
+
+    def adopt(self) -> None:
+        """Takes over the files of a writer that died. Its full segments can no longer be thinned."""
+        files: list[SegmentFile] = []
+        for path, header in files_of_run(self._path, self.header):
+            file = SegmentFile(path, header.first_step if header else 0, size=path.stat().st_size)
+            if header and header.holds == EVIDENCE:
+                file.reveal()
+                self.budget.evidence.append(Evidence(file, {("", path.name)}))
+            elif header is None or file.is_hidden:
+                file.delete()
+            else:
+                if files:
+                    files[-1].last_step = file.first_step - 1
+                files.append(file)
+                self.budget.open, self.budget.removed, self._opened = file, header.removed, header.segment + 1
+        self.budget.journals += files
+        dumps = (path.stat() for path in self._path.glob(f"vec-rank{self.header.rank}-*.pt"))
+        self.budget.dump_bytes = sum(dump.st_size for dump in dumps if dump.st_mtime >= self.header.started)
+
+    def open_segment(self, first_step: int, live: list[NewRequest]) -> bool:
+        """Returns whether a journal starts here. If this fails, the last segment stays open."""
+        budget = self.budget
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if self._segments:
-            self._segments[-1].last_step = first_step - 1
+        on_disk = max((shutil.disk_usage(self._path).free + budget.used) // _SEGMENTS, _LEAST_ON_A_FULL_DISK)
+        self._segment_bytes = min(_SEGMENT_BYTES, budget.max_bytes // _SEGMENTS, on_disk)
+        if budget.open:
+            budget.open.last_step = first_step - 1
         # Room for the whole segment, so that its header can say which steps are gone.
-        self._make_room(self._segment_bytes + 2 * self._longest_line)
-        place: dict[str, Any] = {"segment": self._opened, "first_step": first_step}
-        line = replace(self._header, **place, live=live, removed=self._removed).encode()
-        self._header_is_stale = False
-        self._file, path = self._create_next()
-        self._segments.append(_Segment(path, first_step, kept=self._keep_next))
-        try:
-            self.write(line)
-        except OSError:
-            self.close()
-            self._segments.pop().path.unlink(missing_ok=True)
-            raise
+        budget.make_room(self._segment_bytes + 3 * self._longest_line)
+        place: dict[str, Any] = {"segment": self._opened, "first_step": first_step, "removed": budget.removed}
+        header = replace(self.header, **place, live=live)
+        file = SegmentFile(self._path, first_step)
+        self._on_a_full_disk(lambda: self._create_next(file, header.encode()))
+        last = budget.full[-1] if budget.full and budget.full[-1].file is budget.open else None
+        continues = bool(last and last.journal and last.journal.is_open and self._journal_bytes < self._segment_bytes)
+        self._close_segment()
+        budget.open, self._written_header, self._line_bytes, self._room = file, header, 0, 0
         self._opened += 1
-        self._step_bytes, self._keep_next = 0, False
+        if header.holds == JOURNAL:
+            budget.journals.append(file)
+            return True
+        budget.full.append(FullSegment(file, self._open_journal(header, continues), continues))
+        return not continues
 
-    def write(self, line: bytes) -> None:
-        """Writes the whole line or none of it."""
-        if self._file is None:
-            raise OSError("no tap file is open")
-        segment = self._segments[-1]
-        self._longest_line = max(self._longest_line, len(line))
-        self._make_room(len(line))
-        try:
-            done = 0
-            while done < len(line):
-                done += os.pwrite(self._file, line[done:], segment.size + done)
-        except OSError:
-            with suppress(OSError):
-                os.ftruncate(self._file, segment.size)
-            raise
-        segment.size += len(line)
-        self._step_bytes += len(line)
-        self._last_error = None
+    def write(self, line: bytes, journal_line: bytes | None = None) -> None:
+        """`journal_line` stands for `line` once its segment is thinned, if the two differ."""
+        self._write_both(len(line), lambda file: file.write(line), lambda file: file.write(journal_line or line))
 
     def write_error(self, record: ErrorRecord) -> None:
-        """An error that repeats the last line is counted in that line, for which even a full disk has room."""
-        last = self._last_error
-        if last is not None and (last.lost, last.err) == (record.lost, record.err) and last.step <= record.step:
-            record = merged(last, record)
-            self._replace_last(last.encode(), record.encode())  # its numbers only grow
-        else:
-            self.write(record.encode())
-        self._last_error = record
-
-    def mark_fault(self) -> None:
-        """The segment with the first fault outlives the budget, and so does its neighbour on the nearer side."""
-        if self._has_fault or not self._segments:
-            return
-        self._has_fault = self._segments[-1].kept = True
-        if self._step_bytes >= self._segment_bytes // 2:
-            self._keep_next = True
-        elif len(self._segments) > 1:
-            self._segments[-2].kept = True
-
-    def check_dump_fits(self, size: int) -> None:
-        if self._dump_bytes + size > self._max_bytes // 2:
-            raise OSError("dumps have used their half of VLLM_TAP_MAX_MB")
-
-    def write_dump(self, step: int, data: memoryview) -> str:
-        self.check_dump_fits(len(data))
-        self._make_room(len(data))
-        stem = f"vec-rank{self._header.rank}-step{step}"
+        """If not even this can be written, an empty file says so until it can."""
         try:
-            file = (path := self._path / f"{stem}.pt").open("xb")
-        except FileExistsError:  # an earlier run's
-            file = (path := self._path / f"{stem}.{self._header.run}.pt").open("xb")
-        try:
-            with file:
-                file.write(data)
+            self._write_both(len(record.err), *[lambda file: file.write_error(record)] * 2)
         except OSError:
-            path.unlink(missing_ok=True)
+            if self._lost_mark is None:
+                (mark := self._path / f"tap-rank{self.header.rank}.{self.header.run}{LOST_MARK}").touch()
+                self._lost_mark = mark
             raise
-        self._dump_bytes += len(data)
-        return path.name
+
+    def nothing_is_unsaid(self) -> None:
+        if self._lost_mark:
+            self._lost_mark.unlink(missing_ok=True)
+            self._lost_mark = None
+
+    def write_evidence(self, steps: range, data: bytes, signatures: set[Signature], live: list[NewRequest]) -> None:
+        """Steps that follow the last evidence join its file, unless that is large or they bring a new fault."""
+        budget, hidden = self.budget, self._written_header.holds == STEPS
+        self._make_room(len(data))
+        last = budget.evidence[-1] if budget.evidence else None
+        follows = last is not None and last.file.is_open and last.file.last_step + 1 == steps.start
+        is_alike = last is not None and signatures <= last.signatures and last.file.size < self.evidence_bytes
+        if last and follows and (is_alike or not steps or last.file.first_step == steps.start):
+            last.signatures |= signatures
+        else:
+            if last:
+                last.file.close()
+            name = file_name(self.header.rank, self._number, f"step{steps.start}", hidden)
+            last = Evidence(SegmentFile(self._path / name, steps.start), signatures)
+            header = replace(self._written_header, holds=EVIDENCE, first_step=steps.start, live=live).encode()
+            self._make_room(len(header) + len(data))
+            self._on_a_full_disk(lambda: last.file.create(header))
+            budget.evidence.append(last)
+        self._on_a_full_disk(lambda: last.file.write(data))
+        last.file.last_step = steps.stop - 1
+        budget.limit_evidence()
+
+    @property
+    def evidence_bytes(self) -> int:
+        """How much one fault's evidence should take at most."""
+        return min(_SEGMENT_BYTES, self.budget.max_bytes // 64)
+
+    def write_dump(self, step: int, data: bytes) -> str:
+        self.budget.check_dump_fits(len(data))
+        self._make_room(len(data))
+        stem = f"vec-rank{self.header.rank}-step{step}"
+        file = SegmentFile(self._path / f"{stem}.pt", step)
+        try:
+            file.create(data)
+        except FileExistsError:  # an earlier run's
+            (file := SegmentFile(self._path / f"{stem}.{self.header.run}.pt", step)).create(data)
+        file.close()
+        self.budget.dump_bytes += len(data)
+        return file.path.name
 
     def close(self) -> None:
-        file, self._file, self._last_error = self._file, None, None
-        if file is not None:
-            os.close(file)
+        self._close_segment()
+        for each in self.budget.evidence[-1:]:
+            each.file.close()
+        self.budget.delete_hidden()
 
-    def _replace_last(self, old: bytes, new: bytes) -> None:
-        assert self._file is not None
-        segment = self._segments[-1]
-        start = segment.size - len(old)
-        if os.pwrite(self._file, new, start) < len(new):
-            os.pwrite(self._file, old, start)
-            os.ftruncate(self._file, segment.size)
-            raise OSError("the disk has no room for a longer count")
-        segment.size = start + len(new)
+    def _close_segment(self) -> None:
+        for file in (self.budget.open, self.budget.full[-1].journal if self.budget.full else None):
+            if file:
+                file.close()
 
-    def _create_next(self) -> tuple[int, Path]:
-        stem = f"tap-rank{self._header.rank}"
-        names = (re.fullmatch(rf"{stem}(?:\.(\d+))?\.jsonl(?:\.gz)?", path.name) for path in self._path.iterdir())
-        for number in count(max((int(name[1] or 0) + 1 for name in names if name), default=0)):
-            path = self._path / (f"{stem}.{number:05d}.jsonl" if number else f"{stem}.jsonl")
-            with suppress(FileExistsError):
-                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), path
-        raise AssertionError("count() does not end")
+    def _open_journal(self, header: Header, continues: bool) -> SegmentFile | None:
+        name = file_name(header.rank, self._number, JOURNAL, hidden=True)
+        journal = SegmentFile(self._path / name, header.first_step)
+        self._journal_bytes *= continues
+        try:
+            journal.create(b"" if continues else replace(header, holds=JOURNAL).encode())
+        except OSError:
+            return None
+        return journal
+
+    def _write_both(self, size: int, full: Callable[[SegmentFile], None], thin: Callable[[SegmentFile], None]) -> None:
+        if (file := self.budget.open) is None:
+            raise OSError("no tap file is open")
+        self._longest_line = max(self._longest_line, size)
+        self._make_room(2 * size)
+        self._on_a_full_disk(lambda: full(file))
+        self._line_bytes, self._owed = self._line_bytes + size, self._owed - size
+        segment = self.budget.full[-1] if self.budget.full else None
+        if segment and segment.file is file and (journal := segment.journal):
+            before = journal.size
+            try:
+                self._on_a_full_disk(lambda: thin(journal))
+                self._journal_bytes += journal.size - before
+            except OSError:  # the segment will be deleted in place of being thinned
+                journal.delete()
+                segment.journal = None
 
     def _make_room(self, size: int) -> None:
-        excess = self._dump_bytes + sum(segment.size for segment in self._segments) + size - self._max_bytes
-        for segment in list(self._segments)[:-1] if excess > 0 else ():
-            if excess > 0 and not segment.kept:
-                segment.path.unlink(missing_ok=True)
-                self._segments.remove(segment)
-                excess -= segment.size
-                self._note_removed(segment.first_step, segment.last_step)
+        """`_room` is a lower bound, so that the files are seldom added up."""
+        if self._room < size:
+            self._room = self.budget.make_room(size)
+        self._room -= size
 
-    def _note_removed(self, first: int, last: int) -> None:
-        if self._removed and self._removed[-1][1] + 1 == first:
-            first = self._removed.pop()[0]
-        self._removed.append((first, last))
-        self._header_is_stale = True
+    def _on_a_full_disk(self, write: Callable[[], None]) -> None:
+        """Old steps make room for new ones, but not for whoever else is filling the disk."""
+        try:
+            write()
+        except OSError as error:
+            before = self.budget.used
+            if error.errno not in DISK_FULL or self._owed > 0 or not self.budget.give_up_oldest():
+                raise
+            self._owed = (before - self.budget.used) // 2
+            write()
+
+    def _create_next(self, file: SegmentFile, header: bytes) -> None:
+        for number in count(max((number + 1 for number, _ in numbered_files(self._path, self.header.rank)), default=0)):
+            file.path = self._path / file_name(self.header.rank, number)
+            with suppress(FileExistsError):
+                file.create(header, lock=True)
+                self._number = number
+                return
 
 
 def write_refusal(settings: Settings, header: Header, reason: str) -> None:

@@ -5,7 +5,6 @@ import logging
 import sys
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 import pytest
 import torch
@@ -16,7 +15,6 @@ from tapreport.tap.format.weights import LOAD
 from tapreport.tap.messages.block_tables import CacheGroupSpec
 from tapreport.tap.recorder import CacheGroup, Limits, NamedTensor, NoKernelsError, Recorder
 from tapreport.tap.settings import Settings
-from tapreport.tap.writer.writer import Writer
 from tests.toy import header
 
 BLOCK_SIZE, NUM_BLOCKS, WIDTH = 4, 12, 8
@@ -26,10 +24,11 @@ PROMPT = [1, 2, 3, 4]
 class Engine:
     """One layer. A row of its cache depends on the token and the position, and each request samples token 7."""
 
-    def __init__(self, folder, null_block=0, max_num_reqs=4):
+    def __init__(self, folder, null_block=0, max_num_reqs=4, own_process=False, **settings):
         head = replace(header(), checkpoints=[Checkpoint("L0.kv", 0)], level="light")
         limits, log = Limits(max_num_reqs, 32), logging.getLogger("engine")
-        self.recorder = Recorder(Settings(folder=folder), head, limits, torch.device("cpu"), log)
+        settings = Settings(folder=folder, **settings)
+        self.recorder = Recorder(settings, head, limits, torch.device("cpu"), log, may_wait=not own_process)
         self.path = self.recorder.arm(head)
         self.cache = torch.zeros(NUM_BLOCKS, BLOCK_SIZE, 1, WIDTH)
         spec = CacheGroupSpec(BLOCK_SIZE, NUM_BLOCKS, 3, null_block=null_block)
@@ -162,19 +161,9 @@ def test_requests_that_are_never_finished_are_an_error_and_no_fault(tap, report)
     assert "finish_requests was not called" in result.out
 
 
-def through_msgpack(value):
-    def encode(array):
-        return array.dtype.str, array.shape, array.tobytes()
-
-    def decode(kind, parts):
-        return np.frombuffer(parts[2], parts[0]).reshape(parts[1])
-
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=encode), type=type(value), dec_hook=decode)
-
-
-def test_every_message_and_its_feedback_can_cross_to_another_process(tmp_path, monkeypatch, report):
-    def serve(folder):
-        engine = Engine(folder)
+def test_a_writer_in_another_process_writes_the_same_files(tmp_path, report):
+    def serve(folder, own_process):
+        engine = Engine(folder, own_process=own_process)
         engine.recorder.record_weights([NamedTensor("w", torch.ones(2, 2))], [LOAD], 0)
         engine.add("a-tapdump", [1, 2])
         engine.add("b", [3, 4])
@@ -189,14 +178,8 @@ def test_every_message_and_its_feedback_can_cross_to_another_process(tmp_path, m
         lines = [json.loads(line) for line in engine.path.read_bytes().splitlines()]
         return [line | {"time": 0} for line in lines], [path.read_bytes() for path in sorted(folder.glob("*.pt"))]
 
-    def handle_copy(writer, message, handle=Writer.handle):
-        seen.add(type(message).__name__)
-        return through_msgpack(handle(writer, through_msgpack(message)))
-
-    direct, seen = serve(tmp_path / "direct"), set()
-    monkeypatch.setattr(Writer, "handle", handle_copy)
-    assert serve(tmp_path / "copied") == direct
-    assert seen == {"StepMessage", "AuditMessage", "WeightsMessage", "ErrorRecord"}
+    direct = serve(tmp_path / "direct", own_process=False)
+    assert serve(tmp_path / "copied", own_process=True) == direct
     assert report(tmp_path / "copied").first("kind", "req") == ("kv_changed", "b")
     assert len(direct[1]) == 3
 

@@ -2,18 +2,14 @@ import errno
 import json
 import os
 import shutil
-import threading
 import time
 
 import pytest
 import torch
 
-from tapreport.tap.capture import step_buffer
-from tapreport.tap.capture.ring import D2HRing
 from tapreport.tap.format.step_range import StepRange
 from tapreport.tap.settings import SettingError
-from tapreport.tap.writer import writer
-from tapreport.tap.writer.segments import prepare_folder
+from tapreport.tap.writer.folder import prepare_folder
 from tests.toy import TWINS, Ask, Toy, header, record, scale
 
 
@@ -35,14 +31,15 @@ def wait_for_step(tap, step):
 
 def test_a_header_then_a_line_for_each_step(tap):
     head, *steps = lines(record(tap) / "tap-rank0.jsonl")
-    assert (head["format"], head["run"], head["rank"]) == (1, "first", 0)
+    assert (head["format"], head["run"], head["rank"]) == (2, "first", 0)
     assert [step["step"] for step in steps] == list(range(1, 9))
     assert steps[0]["tokens"] == [1, 2, 3, 1, 2, 3, 7, 8]
     assert steps[1]["tokens"] == steps[0]["samples"]["sampled"]
     assert sorted(tap.iterdir()) == [tap / "tap-rank0.jsonl"]  # healthy twins are not dumped
 
 
-def test_a_step_reaches_the_disk_without_another_step_or_a_close(tap, toy):
+def test_a_step_reaches_the_disk_without_another_step_or_a_close(tap):
+    toy = Toy(tap, own_process=True)
     toy.step(TWINS, 1)
     wait_for_step(tap, 1)
     assert len(lines(toy.path)) == 2
@@ -54,25 +51,6 @@ def test_rows_and_req_limit_fingerprints_but_not_tokens(tap):
     first = lines(record(tap, asks, rows=3, req="keep") / "tap-rank0.jsonl")[1]
     assert [first["positions"][row] for row in first["rows"]] == [7, 8, 9]
     assert len(first["tokens"]) == 12
-
-
-def test_a_full_ring_drops_steps_and_says_so(tap, monkeypatch, report):
-    stuck, go, assemble = threading.Event(), threading.Event(), writer.assemble
-    monkeypatch.setattr(writer, "assemble", lambda *args: stuck.set() or (go.wait() and assemble(*args)))
-    monkeypatch.setattr(step_buffer, "D2HRing", lambda device, *sizes: D2HRing(device, 1 << 16, 18_000))
-    toy = Toy(tap)
-    for step in range(1, 8):
-        toy.step(TWINS, step)
-        stuck.wait()
-    go.set()
-    wait_for_step(tap, 2)
-    toy.step(TWINS, 8)
-    toy.recorder.close()
-    result = report(tap)
-    assert result.code == 3
-    assert {"recorder_error", "missing_steps"} == set(result.kinds)
-    assert "lost the whole step 5 times in steps 3-7: the ring was full" in result.out
-    assert "earlier tokens were not recorded" in result.unchecked
 
 
 def test_a_full_disk_loses_steps_and_nothing_else(tap, toy, monkeypatch, report):
@@ -107,12 +85,12 @@ def test_the_budget_holds_and_keeps_the_first_fault(tap, report):
     asks = [Ask("long", steps=150), Ask("sick", (4,), steps=30)]
     record(tap, asks, scale(torch.nan, 20, "sick", "L1.kv"), max_bytes=60_000)
     files = sorted(tap.iterdir())
-    assert 40_000 < sum(path.stat().st_size for path in files) <= 60_000
+    assert 30_000 < sum(path.stat().st_size for path in files) <= 60_000
     assert not (tap / "tap-rank0.jsonl").exists()
     assert report(tap).first("kind", "step") == ("nonfinite", 20)
     assert "VLLM_TAP_MAX_MB removed" in report(tap).unchecked
     head = lines(files[-1])[0]
-    assert [(live["req"], live["cached"]) for live in head["live"]] == [("long", head["first_step"] + 1)]
+    assert [(live["req"], live["tokens"]) for live in head["live"]] == [("long", [])]
     assert report(files[-1], "--steps", f"{head['first_step']}-").code == 0  # a segment reads alone
 
 

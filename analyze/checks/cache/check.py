@@ -10,6 +10,7 @@ from tapreport.analyze.result.phrases import count
 from tapreport.tap.format.audit import AuditRecord, Event
 from tapreport.tap.format.records import Step
 
+from .sweep import SweepTime
 from .wording import explain, old_weights_caveat
 
 _LIFT = "VLLM_TAP_AUDIT_MB=all removes the limit"
@@ -24,6 +25,12 @@ class _Damage:
     ranks: dict[int, None] = field(default_factory=dict)
     victims: dict[str, None] = field(default_factory=dict)
 
+    @property
+    def exposed(self) -> list[object]:
+        """Requests that held the block too, and ended before it was re-checked."""
+        ended = self.event.detail.get("ended_readers")
+        return ended if isinstance(ended, list) else []
+
 
 class CacheCheck(Check[Step]):
     def __init__(self, context: Context[Step]) -> None:
@@ -34,12 +41,14 @@ class CacheCheck(Check[Step]):
         self._lasting: dict[object, _Damage] = {}  # in blocks that later requests may still read
         self._last_wanted = 0  # the last step of a request that `--req` selects
         self._on_old_weights = 0
+        self._sweep = SweepTime()
         self._indices = {checkpoint.name: at for at, checkpoint in enumerate(context.order.checkpoints)}
 
     def on_step(self, group: StepGroup[Step]) -> None:
         self._report(self._pending)
         if self.context.wanted(group.first_rank).any():
             self._last_wanted = max(self._last_wanted, group.step)
+        self._sweep.add(group.first_rank)
         for rank, step in group.records.items():
             if step.audit:
                 self._add(rank, step.audit)
@@ -60,7 +69,8 @@ class CacheCheck(Check[Step]):
         for damage in found.values():
             event, asked = damage.event, [req for req in damage.victims if self.context.req in req]
             reaches_all = not event.req and event.since <= self._last_wanted
-            if not (asked or reaches_all or (event.other_req and self.context.req in event.other_req)):
+            was_exposed = any(self.context.req in str(req) for req in damage.exposed)
+            if not (asked or reaches_all or was_exposed or (event.other_req and self.context.req in event.other_req)):
                 continue
             checkpoint_index = self._indices.get(event.checkpoints[0]) if event.checkpoints else None
             checkpoint = None if checkpoint_index is None else self.context.order.checkpoints[checkpoint_index]
@@ -78,7 +88,7 @@ class CacheCheck(Check[Step]):
         found, whose = [], ", for all requests" if self.context.req else ""
         if total["slots"]:
             tracked = count(total["written"] + total["adopted"], "KV cache row")
-            detail = f"{tracked}, re-checked {count(total['audited'], 'time')}{whose}"
+            detail = f"{tracked}, re-checked {count(total['audited'], 'time')}{whose}{self._sweep.words()}"
             found.append(Coverage.of("cache", total["audited"], detail, f"no KV cache row was re-checked; {_LIFT}"))
             detail = (
                 f"the slots of {count(total['slots'], 'row')}, and their block tables, against the scheduler's{whose}"

@@ -57,6 +57,8 @@ def _kv_changed(event: Event, seen: int) -> Words:
     message = f"The row of {event.req} at position {event.pos} (slot {event.slot}) changed in {layers}, {when}."
     if (writer := event.detail.get("writer")) not in (None, event.req):
         message += f" Its block was written by {writer}."
+    if isinstance(ended := event.detail.get("ended_readers"), list):
+        message += f" {listed(ended, 4)} held that block too, and ended in that time."
     if event.detail.get("zeroed"):
         message += " It is now all zeros."
     elif event.other_req:

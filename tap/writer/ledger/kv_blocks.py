@@ -1,7 +1,10 @@
 """The ledger of one KV cache group: for each slot, 21 bytes and a 4-byte hash for each layer."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,15 +18,24 @@ from tapreport.tap.messages.audit import HashColumn
 from tapreport.tap.messages.block_tables import BlockTables, CacheRows
 
 Words = NDArray[np.int32]
+_MOST_ENDED = 4096  # requests that are remembered after they end, if others still hold some of their blocks
+# The search for a changed row's source reads a hash of every slot, so only so many run in so many steps.
+_SEARCHES, _SEARCH_STEPS = 4, 64
 # `seen` is 0 if nothing is known.
 _SLOT = np.dtype([("key", "<u8"), ("pos", "<i4"), ("seen", "<u4"), ("weights", "<u4"), ("damaged", "?")])
 
 
 class KVBlockLedger:
     def __init__(
-        self, group: int, tables: BlockTables, columns: list[HashColumn], loads_blocks: bool, holders: Words
+        self,
+        group: int,
+        tables: BlockTables,
+        columns: list[HashColumn],
+        loads_blocks: bool,
+        holders: Words,
+        reported: Mapping[str, set[str]],
     ) -> None:
-        """`holders` counts each block's live requests. Groups that share a pool share it."""
+        """`holders` counts each block's live requests, in all groups of one pool. `reported` has kinds by request."""
         self._group, self._tables, self._columns, self._loads_blocks = group, tables, columns, loads_blocks
         self._spec = spec = tables.specs[group]
         self._block_size, blocks = spec.block_size, spec.num_blocks
@@ -31,11 +43,20 @@ class KVBlockLedger:
         self._slots = np.zeros(blocks * self._block_size, _SLOT)
         self._writers = np.full(blocks, None, object)  # the last request that wrote to each block
         self._damage: dict[int, Event] = {}  # by block: the last change that was found in it
-        self._holders = holders
+        self._holders, self._reported = holders, reported
+        self._ended: deque[tuple[int, str, int, Words]] = deque(maxlen=_MOST_ENDED)  # last step, id, column, blocks
+        self._searches: deque[int] = deque(maxlen=_SEARCHES)  # their steps
         self._null_is_finite = True
 
     def release(self, blocks: Ints) -> None:
         np.subtract.at(self._holders, blocks, 1)
+
+    def end_request(self, req_index: int, last_step: int) -> None:
+        tables = self._tables
+        self.release(blocks := tables.held(self._group, req_index))
+        if (shared := np.flatnonzero(self._holders[blocks] * self._spec.is_real(blocks))).size:
+            first = int(tables.firsts[self._group][req_index])
+            self._ended.append((last_step, tables.reqs[req_index], first, blocks[: shared[-1] + 1].astype(np.int32)))
 
     def assign(self, req_index: int, first: int, end: int, cached: int, step: int) -> Iterator[Event]:
         """A request was given columns `first` to `end` to write in, from position `cached` on."""
@@ -121,25 +142,30 @@ class KVBlockLedger:
             since = max(step + 1 - -(-self._block_size // len(sums)), 1)
             yield Event("nonfinite", "", row, since, names, first_slot + row, detail={"null_block": True})
 
-    def audit(self, rows: CacheRows, hashes: Words, step: int, counts: AuditCounts) -> list[Event]:
+    def audit(self, slots: Ints, hashes: Words, step: int, counts: AuditCounts) -> list[Event]:
         """Compares rows as they were after step `step` with their stored hashes, and then stores the new ones."""
-        if not (real := self._tables.are_live(self._group, rows)).all():
-            rows, hashes = CacheRows(*(column[real] for column in rows)), hashes[real]
-        known = self._slots["seen"][rows.slots] > 0
-        differs = hashes != self._hashes[rows.slots]
+        tables, group = self._tables, self._group
+        blocks, offsets = np.divmod(slots, self._block_size)
+        if not (live := (tables.holders[group][blocks] > 0) & (offsets < tables.filled(group, blocks))).all():
+            slots, blocks, offsets, hashes = slots[live], blocks[live], offsets[live], hashes[live]
+        known = self._slots["seen"][slots] > 0
+        differs = hashes != self._hashes.take(slots, 0)
         events = []
         if differs.any() or not known.all():
+            positions = tables.columns[group][blocks] * self._block_size + offsets
             changed = np.flatnonzero(known & differs.any(1))
-            by_request = (
-                changed[rows.req_indices[changed] == req_index] for req_index in np.unique(rows.req_indices[changed])
-            )
+            owners = tables.owners[group][blocks].astype(np.int64)
+            for block in np.unique(blocks[changed[owners[changed] < 0]]).tolist():
+                owners[blocks == block] = self._holder_of(block)[0]
+            rows = CacheRows(owners, positions, slots)
+            by_request = (changed[owners[changed] == req_index] for req_index in np.unique(owners[changed]))
             events = [self._changed(rows, hashes, differs, some, step) for some in by_request]
-            self._slots["damaged"][rows.slots[changed]] = True
-            self._slots["damaged"][rows.slots[~known]] = False
-            self._slots["key"][rows.slots[~known]] = 0
-            self._slots["pos"][rows.slots[~known]] = rows.positions[~known]
-            self._hashes[rows.slots] = hashes
-        self._slots["seen"][rows.slots] = step
+            self._slots["damaged"][slots[changed]] = True
+            self._slots["damaged"][slots[~known]] = False
+            self._slots["key"][slots[~known]] = 0
+            self._slots["pos"][slots[~known]] = positions[~known]
+            self._hashes[slots] = hashes
+        self._slots["seen"][slots] = step
         counts.audited += (compared := int(np.count_nonzero(known)))
         counts.adopted += len(known) - compared
         return events
@@ -147,69 +173,92 @@ class KVBlockLedger:
     def _writer_of(self, slot: int) -> tuple[str | None, int]:
         return self._writers[slot // self._block_size], int(self._slots["pos"][slot])
 
-    def _readers_of(self, slots: Ints, positions: Ints) -> list[str]:
-        """The live requests that have one of these rows in their context."""
-        tables = self._tables
-        if (self._holders[slots // self._block_size] < 2).all():
-            return []
-        firsts = np.unique(slots // self._block_size, return_index=True)[1]
-        slots, positions = slots[firsts], positions[firsts]
-        req_indices = np.array(list(tables.req_id_to_index.values()))
-        live = tables.are_live(self._group, CacheRows(req_indices[:, None], positions, slots))
-        return [tables.reqs[req_index] for req_index in req_indices[live.any(1)]]
+    def _readers_of(self, blocks: Ints) -> list[str]:
+        """The live requests that share one of these blocks."""
+        shared = np.unique(blocks[self._tables.holders[self._group][blocks] > 1]).tolist()
+        req_indices = {int(each) for block in shared for each in self._tables.holders_of(self._group, block)}
+        return (
+            [req for req, req_index in self._tables.req_id_to_index.items() if req_index in req_indices]
+            if shared
+            else []
+        )
 
-    def _holder_of(self, block: int, besides: tuple[int, int] = (-1, -1)) -> tuple[str | None, int | None]:
-        """A live request that holds the block, and the block's first position in it."""
-        tables = self._tables
-        for req, req_index in tables.req_id_to_index.items():
-            first = tables.firsts[self._group][req_index]
-            for column in np.flatnonzero(tables.held(self._group, req_index) == block) + first:
-                if (req_index, column) != besides:
-                    return req, int(column) * self._block_size
-        return None, None
+    def _ended_readers_of(self, block: int, since: int) -> list[str]:
+        column = int(self._tables.columns[self._group][block])
+        recent = takewhile(lambda ended: ended[0] >= since, reversed(self._ended))
+        return [
+            req for _, req, first, held in recent if 0 <= column - first < len(held) and held[column - first] == block
+        ]
+
+    def _holder_of(self, block: int, besides: tuple[int, int] = (-1, -1)) -> tuple[int, int]:
+        """The index of a live request that holds the block, and its column there. Both are -1 if there is none."""
+        tables, group = self._tables, self._group
+        if not 0 <= block < self._spec.num_blocks or not tables.holders[group][block]:
+            return -1, -1
+        if (last := (int(tables.owners[group][block]), int(tables.columns[group][block])))[0] >= 0 and last != besides:
+            return last
+        columns = np.arange(tables.widest(group))
+        inside = (columns >= tables.firsts[group][:, None]) & (columns < tables.num_blocks[group][:, None])
+        places = np.argwhere(inside & (tables.blocks[group][:, : len(columns)] == block)).tolist()
+        return next(((row, column) for row, column in places if (row, column) != besides), (-1, -1))
+
+    def _place(self, req_index: int, column: int, offset: int = 0) -> tuple[str | None, int | None]:
+        return (self._tables.reqs[req_index], column * self._block_size + offset) if req_index >= 0 else (None, None)
 
     def _shared(self, req_index: int, column: int, step: int) -> Event:
         block, req = int(self._tables.blocks[self._group][req_index, column]), self._tables.reqs[req_index]
-        holder, pos = self._holder_of(block, (req_index, column))
-        place = req, column * self._block_size, step
-        return Event("slot_shared", *place, [], block * self._block_size, holder, pos, {"block": block})
+        place, other = (req, column * self._block_size, step), self._place(*self._holder_of(block, (req_index, column)))
+        return Event("slot_shared", *place, [], block * self._block_size, *other, {"block": block})
 
     def _misplaced(self, step: Step, req_indices: Ints, slots: Ints, expected: Ints, tokens: Ints) -> Iterator[Event]:
         # A slot that suits the request's counter is right, and its position is what is wrong.
         counted = (step.device_computed - step.query_start_loc)[step.token_to_req[tokens]] + tokens
         by_counter = self._tables.slots(self._group, req_indices[tokens], counted)
         tokens = tokens[(slots[tokens] != by_counter) | (slots[tokens] < 0)]
-        for _, first, count in zip(*np.unique(req_indices[tokens], return_index=True, return_counts=True), strict=True):
-            token = tokens[first]
-            slot = int(slots[token])
-            block, offset = divmod(slot, self._block_size)
-            holder, pos = self._holder_of(block) if self._spec.is_real(block) else (None, None)
-            detail: dict[str, Any] = {"expected": int(expected[token]), "rows": int(count)}
-            if holder and pos is not None:
-                readers = self._readers_of(np.array([slot]), np.array([pos + offset]))
-                detail["victims"] = list(dict.fromkeys([step.req_of(token), holder, *readers]))
-            place = step.req_of(token), int(step.positions[token]), step.step
-            yield Event("bad_slot", *place, [], slot, holder, None if pos is None else pos + offset, detail)
+        _, firsts, counts = np.unique(req_indices[tokens], return_index=True, return_counts=True)
+        for token, slot, count in zip(
+            *(each.tolist() for each in (tokens[firsts], slots[tokens[firsts]], counts)), strict=True
+        ):
+            req, (block, offset) = step.req_of(token), divmod(slot, self._block_size)
+            holder, pos = self._place(*self._holder_of(block), offset) if self._spec.is_real(block) else (None, None)
+            victims = [req, holder] if holder else [req]
+            if holder and self._holders[block] > 1:
+                victims += self._readers_of(np.array([block]))
+            if all("bad_slot" in self._reported.get(each, ()) for each in victims):
+                continue
+            detail: dict[str, Any] = {"expected": int(expected[token]), "rows": count}
+            detail |= {"victims": list(dict.fromkeys(victims))} if holder else {}
+            yield Event("bad_slot", req, int(step.positions[token]), step.step, [], slot, holder, pos, detail)
 
     def _changed(self, rows: CacheRows, hashes: Words, differs: Any, changed: Ints, step: int) -> Event:
         """For the earliest of one request's changed rows."""
         i = changed[rows.positions[changed].argmin()]
         slot, places = int(rows.slots[i]), np.flatnonzero(differs[i])
         column, now = self._columns[places[0]], hashes[i, places[0]]
-        zeros = mix(np.zeros(column.width, np.uint64), np.arange(column.width) + column.first).sum(keepdims=True)
-        detail: dict[str, Any] = {
-            "rows": len(changed),
-            "writer": self._writer_of(slot)[0],
-            "zeroed": bool(zeros.view(np.int32)[0] == now),
-        }
-        same = np.flatnonzero((self._hashes[:, places[0]] == now) & (self._slots["seen"] > 0))
-        source: tuple[str | None, int | None] = (
-            self._writer_of(same[0]) if len(same) and not detail["zeroed"] else (None, None)
-        )
+        zeroed = _hash_of_zeros(column) == now
+        detail: dict[str, Any] = {"rows": len(changed), "writer": self._writer_of(slot)[0], "zeroed": bool(zeroed)}
+        source = (None, None) if zeroed else self._source_of(now, int(places[0]), step)
         since = min(int(self._slots["seen"][rows.slots[changed]].max()) + 1, step)
         names = [self._columns[place].checkpoint for place in places]
         req, pos = self._tables.reqs[rows.req_indices[i]], int(rows.positions[i])
-        detail["victims"] = list(dict.fromkeys([req, *self._readers_of(rows.slots[changed], rows.positions[changed])]))
+        blocks = rows.slots[changed] // self._block_size
+        detail["victims"] = list(dict.fromkeys([req, *self._readers_of(blocks)]))
+        if ended := self._ended_readers_of(slot // self._block_size, since):
+            detail["ended_readers"] = ended
         event = Event("kv_changed", req, pos, since, names, slot, *source, detail)
-        self._damage.update(dict.fromkeys((rows.slots[changed] // self._block_size).tolist(), event))
+        self._damage.update(dict.fromkeys(blocks.tolist(), event))
         return event
+
+    def _source_of(self, row_hash: int, column: int, step: int) -> tuple[str | None, int | None]:
+        """The writer and the position of a row with that hash."""
+        if len(self._searches) == _SEARCHES and step - self._searches[0] < _SEARCH_STEPS:
+            return None, None
+        self._searches.append(step)
+        same = np.flatnonzero((self._hashes[:, column] == row_hash) & (self._slots["seen"] > 0))
+        return self._writer_of(same[0]) if len(same) else (None, None)
+
+
+@cache
+def _hash_of_zeros(column: HashColumn) -> int:
+    terms = mix(np.zeros(column.width, np.uint64), np.arange(column.width) + column.first)
+    return int(terms.sum(keepdims=True).view(np.int32)[0])

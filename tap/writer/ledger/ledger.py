@@ -23,12 +23,13 @@ class Ledger:
     """It must see every step from the one that brought its layout. After a gap, make a new one."""
 
     def __init__(self, layout: CacheLayout, header: Header) -> None:
+        self._reported: dict[str, set[str]] = {}  # the kinds, by live request
         self._tables = tables = BlockTables(layout.specs, layout.max_num_reqs)
         arguments = {g: (g, tables, layout.columns[g], layout.loads_blocks) for g in layout.specs}
         blocks = max((spec.num_blocks for spec in layout.specs.values()), default=0)
         pool = np.zeros(blocks, np.int32)
         self._kv_blocks = {
-            group: KVBlockLedger(*arguments[group], pool if layout.shared_pool else pool.copy())
+            group: KVBlockLedger(*arguments[group], pool if layout.shared_pool else pool.copy(), self._reported)
             for group, spec in layout.specs.items()
             if not spec.recurrent
         }
@@ -39,13 +40,12 @@ class Ledger:
             for group, kv_blocks in self._kv_blocks.items()
             if layout.loads_blocks
         }
-        self._reported: dict[str, set[str]] = {}
 
     def on_step(
-        self, step: Step, message: StepMessage, data: Bytes, keys: Hashes, prefix_keys: PrefixKeys
+        self, step: Step, batch: Batch, message: StepMessage, data: Bytes, keys: Hashes, prefix_keys: PrefixKeys
     ) -> AuditRecord:
         """`data` is the message's slice of the ring, and `keys` has an entry for each token."""
-        batch, inputs, index_of = message.batch, message.audit, self._tables.req_id_to_index
+        inputs, index_of = message.audit, self._tables.req_id_to_index
         assert inputs is not None
         if inputs.block_tables.keys() != self._tables.specs.keys():
             raise ValueError("the step's cache writes were not recorded")
@@ -98,8 +98,8 @@ class Ledger:
 
     def _audit(self, step: int, inputs: AuditInputs, data: Bytes, counts: AuditCounts) -> list[Event]:
         events = []
-        for group, (rows, hashes) in inputs.audited.items():
-            events += self._kv_blocks[group].audit(rows, hashes.array(data), step, counts)
+        for group, (slots, hashes) in inputs.audited.items():
+            events += self._kv_blocks[group].audit(slots, hashes.array(data), step, counts)
         return events
 
     def _unreported(self, events: Iterable[Event]) -> list[Event]:
@@ -115,7 +115,7 @@ class Ledger:
 
     def _apply(self, updates: BlockTableUpdates, step: Step, is_snapshot: bool) -> list[Event]:
         tables = self._tables
-        self._release(updates.released)
+        self._release(updates.released, step.step - 1)
         for held in updates.admitted:
             tables.add_request(held)
         events: list[Event] = []
@@ -143,14 +143,14 @@ class Ledger:
                 states.forget_blocks(target)
         return events
 
-    def _release(self, req_indices: list[int]) -> None:
+    def _release(self, req_indices: list[int], last_step: int) -> None:
         tables = self._tables
         for group, kv_blocks in self._kv_blocks.items():
             for req_index, first, end in tables.slide(group):
                 kv_blocks.release(tables.blocks[group][req_index, first:end].astype(np.int64))
         for req_index in req_indices:
-            for group, kv_blocks in self._kv_blocks.items():
-                kv_blocks.release(tables.held(group, req_index))
+            for kv_blocks in self._kv_blocks.values():
+                kv_blocks.end_request(req_index, last_step)
             for states in self._states.values():
                 states.forget_request(req_index)
             self._reported.pop(tables.reqs[req_index], None)

@@ -7,7 +7,7 @@ from tapreport.tap.format.types import Hashes
 from tapreport.tap.messages.audit import AuditInputs
 from tapreport.tap.messages.errors import ErrorQueue
 from tapreport.tap.messages.ring import Bytes
-from tapreport.tap.messages.step import StepMessage
+from tapreport.tap.messages.step import Batch, StepMessage
 
 from .ledger import Ledger
 
@@ -20,7 +20,7 @@ class LedgerSync:
         self.needs_snapshot = False
 
     def on_step(
-        self, step: Step, message: StepMessage, data: Bytes, keys: Hashes, prefix_keys: PrefixKeys
+        self, step: Step, batch: Batch, message: StepMessage, data: Bytes, keys: Hashes, prefix_keys: PrefixKeys
     ) -> AuditRecord | None:
         self.needs_snapshot = False
         if (inputs := message.audit) is None:
@@ -29,7 +29,7 @@ class LedgerSync:
         try:
             ledger = Ledger(inputs.layout, self._header) if inputs.layout else ledger
             if ledger:
-                audit = ledger.on_step(step, message, data, keys, prefix_keys)
+                audit = ledger.on_step(step, batch, message, data, keys, prefix_keys)
                 self._ledger, self._step = ledger, step.step
                 return audit
         except Exception as error:
@@ -40,5 +40,5 @@ class LedgerSync:
     def on_final_audit(self, step: int, inputs: AuditInputs, data: Bytes | None) -> AuditRecord:
         if self._ledger and step == self._step and data is not None:
             return self._ledger.on_final_audit(step, inputs, data)
-        unread = sum(len(rows.slots) for rows, _ in inputs.audited.values())
+        unread = sum(len(slots) for slots, _ in inputs.audited.values())
         return AuditRecord(step, AuditCounts(unaudited=inputs.unaudited + unread))

@@ -10,7 +10,6 @@ from tapreport.analyze.diff.weights import diff_weights
 from tapreport.analyze.reader.runs import open_tap
 from tapreport.tap.format.records import Coordinates
 from tapreport.tap.format.weights import LOAD, WAKE, Weight, WeightsRecord
-from tapreport.tap.messages.protocol import WeightsMessage
 from tests.toy import TWINS, Toy, edit_lines, header
 
 NORM = Weight("layers.3.norm.weight", "float32", [4], "a", 2.0, replicated=True)
@@ -18,7 +17,7 @@ EXPERTS = Weight("layers.5.experts.w2", "float32", [2, 4], "b", 3.0)
 
 
 def send(recorder, step, record):
-    recorder._sender.send(WeightsMessage(step, record))
+    recorder._sender.link._writer._history.write_after(step, record.encode(step))
 
 
 def serve(tap, head, *records):

@@ -51,7 +51,7 @@ def test_a_damaged_last_record_is_missing_evidence(tap, report):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        (b'"format":1', b'"format":2', "format 2"),
+        (b'"format":2', b'"format":3', "format 3"),
         (b'"dtype"', b'"type"', "line 1: the header is damaged: Object missing required field `dtype`"),
         (b'"rank":0', b'"rank":"x"', "line 1: the header is damaged"),
         (b'"counts":[1,1,1]', b'"counts":[1,1]', "line 3: the record has the wrong shape"),

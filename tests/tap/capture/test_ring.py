@@ -20,7 +20,7 @@ def test_a_slice_is_never_overwritten_before_it_is_released(moves):
                 assert waiting, "an empty ring must have room"
         elif waiting:
             ring.release(waiting.pop(0)[0].end)
-        assert all(slot.array(ring_slice.within(ring.host)).tolist() == sent for ring_slice, slot, sent in waiting)
+        assert all(slot.array(part.within(ring.host.bytes)).tolist() == sent for part, slot, sent in waiting)
 
 
 def test_a_full_device_buffer_refuses():

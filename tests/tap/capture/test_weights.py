@@ -4,12 +4,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tapreport.tap.capture import weights as scales
 from tapreport.tap.capture.weights import NamedTensor, PendingWeights
+from tapreport.tap.format.weights import with_totals
 
 CPU = torch.device("cpu")
 
 
 def fingerprint_weights(tensor, **flags):
-    return PendingWeights([NamedTensor("w", tensor, **flags)], CPU).collect()[0]
+    pending = PendingWeights([NamedTensor("w", tensor, **flags)], CPU)
+    return with_totals(pending.described, pending.totals.numpy())[0]
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (7,), (5, 1), (33, 17), (3, 4, 5), (2, 3, 1, 4)])
@@ -44,7 +46,8 @@ def test_minus_infinity_is_a_mask_only_in_buffers_and_vectors():
 def test_odd_tensors():
     items = [NamedTensor("empty", torch.ones(0, 4)), NamedTensor("complex", torch.ones(4, dtype=torch.complex64))]
     pending = PendingWeights([*items, NamedTensor("meta", torch.ones(2, device="meta"))], CPU)
-    assert ([weight.norm for weight in pending.collect()], pending.unread) == ([0, 2], ["meta"])
+    weights = with_totals(pending.described, pending.totals.numpy())
+    assert ([weight.norm for weight in weights], pending.unread) == ([0, 2], ["meta"])
 
 
 def test_nothing_is_read_back_and_no_temporary_outgrows_a_chunk(monkeypatch):

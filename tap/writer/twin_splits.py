@@ -1,9 +1,12 @@
-"""Watches the twins in each batch, and decides what `VLLM_TAP_VECTORS=split` dumps."""
+"""Watches the twins in each batch for a split, which is an alert, and what `VLLM_TAP_VECTORS=split` dumps."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from tapreport.tap.checks.twins import LockstepTracker, twins_in
 from tapreport.tap.checks.weight_history import WeightHistory
+from tapreport.tap.format.audit import Event
 from tapreport.tap.format.fingerprints import cells_of
 from tapreport.tap.format.records import Header, Step
 from tapreport.tap.format.types import Ints
@@ -13,22 +16,25 @@ from tapreport.tap.noise.divergence import DivergenceDetector
 from tapreport.tap.noise.floor import ComparedRows, Floor
 from tapreport.tap.noise.precision import Precision
 
-MOST_SPLIT_DUMPS = 4
+
+class Splits(NamedTuple):
+    rows: list[int]  # the fingerprinted rows at which twins first split
+    events: list[Event]
+    no_longer_twins: list[str]  # the requests that need no more vectors
 
 
-class DumpTrigger:
+class TwinSplits:
     def __init__(self, header: Header) -> None:
         self._header, self._precision = header, Precision.of(header)
         self._lockstep, self._weights = LockstepTracker(), WeightHistory()
         self._split: set[str] = set()  # live requests that have split already
-        self._dumps = 0
 
-    def on_step(self, step: Step, selection: RowSelection) -> tuple[list[int], list[str]]:
-        """The fingerprinted rows at which twins first split, and the requests that need no more vectors."""
+    def on_step(self, step: Step, selection: RowSelection) -> Splits:
         self._split.difference_update(step.finished)
         digests = step.fingerprints.digests()
         history_ids = self._lockstep.advance(step, digests)
-        groups = [rows for rows in twins_in(self._weights.advance(step).keys).values() if len(rows) > 1]
+        keys = self._weights.advance(step)
+        groups = [rows for rows in twins_in(keys.keys).values() if len(rows) > 1]
         single, pairs = self._no_longer_twins(step, selection, groups), []
         for rows in groups:
             for row in rows[1:]:
@@ -36,11 +42,18 @@ class DumpTrigger:
                 if digests[partner] != digests[row] and self._split.isdisjoint(_reqs_of(step, partner, row)):
                     pairs.append((partner, row, history_ids[partner] == history_ids[row]))
         found = self._diverging(step, np.array(pairs)) if pairs else []
-        self._split.update(_reqs_of(step, *found))
-        return found, single
+        rows = [row for pair, _ in found for row in pair]
+        self._split.update(_reqs_of(step, *rows))
+        events = [self._event(step, *each) for each in found if keys.doubtful.isdisjoint(_reqs_of(step, *each[0]))]
+        return Splits(rows, events, single)
 
-    def _diverging(self, step: Step, pairs: Ints) -> list[int]:
-        """Each of `pairs` is two rows, and whether they are in lockstep."""
+    def _event(self, step: Step, pair: list[int], column: int) -> Event:
+        other, token = step.rows[pair]
+        place = step.req_of(token), int(step.positions[token]), step.step, [self._header.checkpoints[column].name]
+        return Event("pair_split", *place, other_req=step.req_of(other), detail={"row": pair[1]})
+
+    def _diverging(self, step: Step, pairs: Ints) -> list[tuple[list[int], int]]:
+        """Each of `pairs` is two rows, and whether they are in lockstep. Returns rows, with a checkpoint's index."""
         checkpoints, tokens = self._header.checkpoints, step.rows[pairs[:, 1]]
         first, second = (cells_of([(step.fingerprints, row) for row in rows]) for rows in pairs.T[:2].tolist())
         discrete = np.array([each.discrete for each in checkpoints], bool)
@@ -48,14 +61,7 @@ class DumpTrigger:
         owners = step.token_to_req[tokens]
         rows = ComparedRows(owners, step.positions[tokens], step.tokens[tokens], ~step.prefill[owners], pairs[:, 2] > 0)
         found = DivergenceDetector(Floor.of(distances, checkpoints, rows, self._precision)).faults()
-        return [row for divergence in found for row in pairs[divergence.pairs, :2].ravel().tolist()]
-
-    @property
-    def may_dump(self) -> bool:
-        return self._dumps < MOST_SPLIT_DUMPS
-
-    def count_dump(self) -> None:
-        self._dumps += 1
+        return [(pair, each.checkpoint_index) for each in found for pair in pairs[each.pairs, :2].tolist()]
 
     def _no_longer_twins(self, step: Step, selection: RowSelection, groups: list[list[int]]) -> list[str]:
         """Requests that share a prompt, but have sampled different tokens or have split already."""

@@ -1,0 +1,44 @@
+"""Keeps a row of numbers for each live request, so that a check needs no Python for each."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapreport.tap.format.types import Ints
+
+
+class RequestRows:
+    def __init__(self, blank: NDArray[Any]) -> None:
+        """`blank` is a new request's row."""
+        self.rows = np.empty((0, *blank.shape), blank.dtype)
+        self._blank = blank
+        self._places: dict[str, int] = {}
+        self._free: list[int] = []
+        self._batch: tuple[list[str], Ints] | None = None  # the next step mostly has the same requests
+
+    def forget(self, reqs: list[str]) -> None:
+        for req in reqs:
+            if (place := self._places.pop(req, None)) is not None:
+                self._free.append(place)
+                self._batch = None
+
+    def clear(self) -> None:
+        self.rows[:] = self._blank
+
+    def place(self, req: str) -> int:
+        """This may replace `rows`."""
+        if (place := self._places.get(req)) is None:
+            if not self._free:
+                self._free = list(range(2 * len(self.rows), len(self.rows) - 1, -1))
+                self.rows = np.resize(self.rows, (2 * len(self.rows) + 1, *self._blank.shape))
+            place = self._places[req] = self._free.pop()
+            self.rows[place] = self._blank
+        return place
+
+    def places(self, reqs: list[str]) -> Ints:
+        """This may replace `rows`."""
+        if self._batch is None or self._batch[0] != reqs:
+            known = list(map(self._places.get, reqs))
+            self._batch = reqs, np.array(list(map(self.place, reqs)) if None in known else known, np.int64)
+        return self._batch[1]

@@ -1,0 +1,40 @@
+"""A step's fingerprints as the device wrote them. Packing is most of their cost, so it waits until they are written."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapreport.tap.format.fingerprints import Fingerprints, pack, to_sketches
+
+
+class _PackedLate:
+    def __init__(self, raw: NDArray[Any]) -> None:
+        self.raw = raw
+
+    def __getitem__(self, part: slice) -> str:
+        return pack(to_sketches(self.raw))[part]
+
+
+class RawFingerprints(Fingerprints):
+    """All but its hashes and counts are valid only while the ring holds the step."""
+
+    def __init__(self, raw: NDArray[Any]) -> None:
+        counts = raw["nonfinite"]
+        nonfinite = counts.clip(0, 65535).astype("<u2") if counts.max(initial=0) else np.zeros(raw.shape, "<u2")
+        super().__init__(raw["hash"].copy(), nonfinite, _PackedLate(raw))
+        vars(self)["_raw"] = raw
+
+    _raw: NDArray[Any]
+
+    @cached_property
+    def sketches(self) -> NDArray[Any]:
+        return to_sketches(self._raw)
+
+    def sketch(self, row: int) -> NDArray[Any]:
+        return to_sketches(self._raw[row])
+
+    def sums(self, column: int) -> NDArray[Any]:
+        raw = self._raw[:, column]
+        return np.asarray(raw["sums"] * raw["peak"].astype(np.float64)[:, None])
