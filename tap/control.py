@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -54,7 +55,8 @@ class ControlFile:
         for line in data[:end].splitlines():
             with suppress(msgspec.DecodeError, UnicodeError):
                 fields = msgspec.json.decode(line, type=dict)
-                records.append(msgspec.convert(fields, Answer if "applied" in fields else SettingsChange))
+                kind: Any = Answer if "applied" in fields else SettingsChange
+                records.append(msgspec.convert(fields, kind))
         return records
 
     def _size(self) -> int:
