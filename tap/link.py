@@ -18,6 +18,8 @@ _WAIT_SECONDS = 30
 _CLOSE_SECONDS = 10
 # A writer is stuck if so many bytes of messages stay unread for so many polls. A large adapter alone is soon read.
 _MOST_BACKLOG, _BACKLOG_POLLS = 256 << 20, 4000
+# Or glibc hands each step's arrays back to the kernel, and the next step faults their pages in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _decode_feedback = msgspec.json.Decoder(Feedback).decode
 
 
@@ -82,7 +84,7 @@ class ProcessLink:
                 stdout=subprocess.DEVNULL,
                 pass_fds=fds,
                 start_new_session=True,
-                env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | threads | _KEEP_FREED_MEMORY | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         except BaseException:
             self._close_files()

@@ -6,6 +6,10 @@ import numpy as np
 
 from tapreport.tap.format.audit import Event
 from tapreport.tap.format.records import Samples, Step
+from tapreport.tap.format.request_rows import RequestRows
+from tapreport.tap.format.types import Ints
+
+_UNKNOWN = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True)
@@ -28,56 +32,47 @@ def _events(kind: str, step: Step, breaks: list[_Break]) -> list[Event]:
 class PositionChain:
     def __init__(self, speculative: bool) -> None:
         self._speculative = speculative
-        self._next: dict[str, int] = {}
+        self._next = RequestRows(np.array(_UNKNOWN))
         self.judged: list[int] = []  # for each request of the last step, the rows whose position was known
 
     def advance(self, step: Step, samples: Samples | None, follows: bool) -> list[Event]:
         """`follows` says that the step before this one was the last that the chain saw."""
-        for req in step.finished:
-            self._next.pop(req, None)
-        if follows:  # a preempted request is admitted again, at wherever its cached blocks end
-            self._next.update((request.req, request.cached) for request in step.admitted)
-        else:  # even an admission may be left over from a step that was lost
+        self._next.forget(step.finished)
+        if not follows:  # even an admission may be left over from a step that was lost
             self._next.clear()
-        firsts = step.positions[step.query_start_loc]
-        breaks = self._between_steps(step, firsts.tolist()) + self._within_step(step)
-        self._next.update(zip(step.reqs, (firsts + step.counts).tolist(), strict=True))
-        if self._speculative:
-            self._rewind(step, samples)
+        for request in step.admitted if follows else ():  # a preempted one comes again, where its cached blocks end
+            place = self._next.place(request.req)
+            self._next.rows[place] = request.cached
+        places, firsts = self._next.places(step.reqs), step.positions[step.query_start_loc]
+        breaks = self._between_steps(step, firsts, self._next.rows[places]) + self._within_step(step)
+        self._next.rows[places] = firsts + step.counts
+        if self._speculative and samples is None:
+            self._next.clear()
+        elif self._speculative and samples is not None:  # rejected drafts give their positions back
+            self._next.rows[places[step.token_to_req[samples.row]]] = step.positions[samples.row] + 1
         return _events("position_break", step, breaks)
 
-    def _between_steps(self, step: Step, firsts: list[int]) -> list[_Break]:
-        wanted = list(map(self._next.get, step.reqs))
-        self.judged = [rows - (first is None) for rows, first in zip(step.counts.tolist(), wanted, strict=True)]
-        if wanted == firsts:
-            return []
-        admitted = {request.req for request in step.admitted}
+    def _between_steps(self, step: Step, firsts: Ints, wanted: Ints) -> list[_Break]:
+        self.judged = (step.counts - (unknown := wanted == _UNKNOWN)).tolist()
+        wrong = ((wanted != firsts) & ~unknown).nonzero()[0].tolist()
+        admitted = {request.req for request in step.admitted} if wrong else set()
         return [
-            _Break(start, expected, "admission" if req in admitted else "step")
-            for req, start, first, expected in zip(
-                step.reqs, step.query_start_loc.tolist(), firsts, wanted, strict=True
-            )
-            if expected is not None and expected != first
+            _Break(int(step.query_start_loc[i]), int(wanted[i]), "admission" if step.reqs[i] in admitted else "step")
+            for i in wrong
         ]
 
     def _within_step(self, step: Step) -> list[_Break]:
         if len(step.tokens) == len(step.reqs):
             return []
-        jumps = np.flatnonzero((np.diff(step.positions) != 1) & (np.diff(step.token_to_req) == 0))
+        jumps = np.flatnonzero(
+            (step.positions[1:] != step.positions[:-1] + 1) & (step.token_to_req[1:] == step.token_to_req[:-1])
+        )
         return [_Break(before + 1, int(step.positions[before]) + 1, "chunk") for before in jumps.tolist()]
-
-    def _rewind(self, step: Step, samples: Samples | None) -> None:
-        """Rejected drafts give their positions back: a request goes on after the last row that it sampled from."""
-        if samples is None:
-            self._next.clear()
-            return
-        reqs = map(step.reqs.__getitem__, step.token_to_req[samples.row].tolist())
-        self._next.update(zip(reqs, (step.positions[samples.row] + 1).tolist(), strict=True))
 
 
 class TokenChain:
     def __init__(self) -> None:
-        self._sampled: dict[str, int] = {}  # not fed yet
+        self._sampled = RequestRows(np.array(_UNKNOWN))  # not fed yet
         self._prompts: dict[str, list[int]] = {}  # not fed to the end yet
         self.judged: list[int] = []  # for each request of the last step, the rows whose token was known
 
@@ -86,31 +81,27 @@ class TokenChain:
         if not follows:
             self._sampled.clear()
             self._prompts.clear()
-        for req in (*step.finished, *(request.req for request in step.admitted)):
-            self._sampled.pop(req, None)
+        self._sampled.forget(changed := [*step.finished, *(request.req for request in step.admitted)])
+        for req in changed:
             self._prompts.pop(req, None)
         # A model may rewrite the placeholders of media in its input buffer.
         self._prompts.update((new.req, new.tokens) for new in step.admitted if not new.media)
-        breaks = self._against_samples(step)
+        places = self._sampled.places(step.reqs)
+        breaks = self._against_samples(step, self._sampled.rows[places])
+        self._sampled.rows[places] = _UNKNOWN
         if self._prompts:
             breaks += self._against_prompts(step)
         if samples is not None:
-            owners = step.token_to_req[samples.row].tolist()
-            self._sampled.update(zip(map(step.reqs.__getitem__, owners), samples.sampled.tolist(), strict=True))
-            if len(owners) > len(set(owners)):
+            owners = step.token_to_req[samples.row]
+            self._sampled.rows[places[owners]] = samples.sampled  # of a request's several, the last stays
+            if (owners[1:] == owners[:-1]).any():
                 breaks += self._against_drafts(step, samples)
         return _events("wrong_token_fed", step, breaks)
 
-    def _against_samples(self, step: Step) -> list[_Break]:
-        wanted, fed = [self._sampled.pop(req, None) for req in step.reqs], step.tokens[step.query_start_loc].tolist()
-        self.judged = [int(token is not None) for token in wanted]
-        if wanted == fed:
-            return []
-        return [
-            _Break(start, expected, "sample")
-            for start, token, expected in zip(step.query_start_loc.tolist(), fed, wanted, strict=True)
-            if expected is not None and expected != token
-        ]
+    def _against_samples(self, step: Step, wanted: Ints) -> list[_Break]:
+        self.judged = (known := wanted != _UNKNOWN).view(np.int8).tolist()
+        wrong = (known & (wanted != step.tokens[step.query_start_loc])).nonzero()[0].tolist()
+        return [_Break(int(step.query_start_loc[i]), int(wanted[i]), "sample") for i in wrong]
 
     def _against_prompts(self, step: Step) -> list[_Break]:
         breaks = []

@@ -9,10 +9,9 @@ import numpy as np
 from tapreport.tap.format import roles
 from tapreport.tap.format.audit import Event
 from tapreport.tap.format.records import REPLICATED, Header, Step
+from tapreport.tap.format.request_rows import RequestRows
 from tapreport.tap.format.types import Ints
 from tapreport.tap.noise import limits
-
-from .request_rows import RequestRows
 
 Cause = Literal["stale", "unwritten", "zeros"]
 

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -38,7 +39,7 @@ class RankDigest:
     def of(cls, step: "Step", replicated: NDArray[Any], hidden: int | None) -> Self:
         """For a step with fingerprints. The last two arguments are what `Header.digest_columns` gives."""
         samples, fingerprints = step.samples, step.fingerprints
-        batch = "\n".join(step.reqs).encode(), step.counts, step.device_computed, step.seq_lens, step.positions
+        batch = _crc_of_names(tuple(step.reqs)), step.counts, step.device_computed, step.seq_lens, step.positions
         sampled = (samples.row, samples.sampled) if samples else ()
         measured = () if hidden is None else (fingerprints.hashes[:, hidden],)
         groups = batch, (step.tokens,), (step.slots,), sampled, (step.rows,), measured
@@ -50,7 +51,9 @@ class RankDigest:
         sums = np.full((len(step.reqs), SUMS), np.nan, "<f2")
         if hidden is not None:
             rows = fingerprints.hashes[:, hidden].nonzero()[0]
-            sums[step.row_to_req[rows]] = fingerprints.sums(hidden)[rows, :SUMS].clip(-_LARGEST, _LARGEST)
+            sums[step.row_to_req[rows]] = np.minimum(
+                np.maximum(fingerprints.sums(hidden, SUMS)[rows], -_LARGEST), _LARGEST
+            )
         return cls(step.step, step.time, crcs, checks.astype(np.uint8), sums)
 
     @classmethod
@@ -70,6 +73,11 @@ class RankDigest:
 
     def encode(self) -> bytes:
         return orjson.dumps(self.to_json(), option=orjson.OPT_APPEND_NEWLINE)
+
+
+@lru_cache(2)
+def _crc_of_names(reqs: tuple[str, ...]) -> bytes:
+    return zlib.crc32("\n".join(reqs).encode()).to_bytes(4, "little")
 
 
 def _crc(*parts: Any) -> int:

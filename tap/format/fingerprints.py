@@ -81,15 +81,19 @@ class Fingerprints:
 
     def digests(self) -> Hashes:
         """One number for each row, equal only if all its fingerprints are."""
-        return np.asarray(self.hashes.sum(1))
+        return self._digests
+
+    @cached_property
+    def _digests(self) -> Hashes:
+        return np.asarray(np.einsum("rc->r", self.hashes))  # `sum` is several times slower on short rows
 
     def norms(self, row: int) -> Floats:
         return np.asarray(self.sketch(row)["norm"], np.float64)
 
-    def sums(self, column: int) -> NDArray[Any]:
-        """One checkpoint's, [rows, SUMS], in plain units."""
+    def sums(self, column: int, count: int) -> NDArray[Any]:
+        """One checkpoint's first `count`, for each row, in plain units."""
         sketches = self.sketches[:, column]
-        return np.asarray(sketches["sums"] * (sketches["norm"].astype(np.float64) / UNITS_PER_NORM)[:, None])
+        return np.asarray(sketches["sums"][:, :count] * (sketches["norm"].astype(np.float64) / UNITS_PER_NORM)[:, None])
 
     def cells(self) -> Cells:
         return _cells(self.hashes, self.nonfinite, self.sketches)

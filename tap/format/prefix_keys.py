@@ -8,9 +8,14 @@ import numpy as np
 
 from .hashing import digest, finalize, mix, unfinalize
 from .records import NewRequest
+from .request_rows import RequestRows
 from .types import Hashes, Ints
 
 _INEXACT = ("prompt:", "embeddings:")
+# A row of the table: the position of its first token, how many sums it has, the sums from the one before that token
+# on, and the tokens.
+_RECENT = 128
+_FIRST, _KNOWN, _SUMS, _TOKENS = 0, 1, 2, 3 + _RECENT
 
 
 class _History:
@@ -33,18 +38,19 @@ class _History:
             self._compute(np.array(self.request.tokens[computed:start], np.int64))
         if not 0 <= start < len(self.sums):
             return None
-        del self.sums[start + 1 :]  # rejected drafts
+        del self.sums[start + 1 :], self.tokens[max(start, len(self.request.tokens)) :]  # rejected drafts
         self.tokens[start : start + len(tokens)] = array("q", tokens.tobytes())
         return self._compute(tokens)
 
-    def is_decoding_at(self, position: int) -> bool:
-        return position == len(self.tokens) == len(self.sums) - 1
+    def extend(self, tokens: Ints, sums: Ints) -> None:
+        """With rows whose sums are known already."""
+        self.tokens.frombytes(tokens.tobytes())
+        self.sums.frombytes(sums.tobytes())
 
-    def append(self, token: int, term: int) -> int:
-        """`feed` for the commonest case, without numpy's cost for each call."""
-        self.tokens.append(token)
-        self.sums.append((self.sums[-1] + term) % 2**64)
-        return self.sums[-1]
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it has computed all of its tokens, so that a new one adds nothing but itself to the key."""
+        return len(self.tokens) == len(self.sums) - 1
 
     def forget_output(self) -> None:
         del self.sums[len(self.request.tokens) + 1 :]
@@ -63,17 +69,23 @@ class _History:
 
 
 class PrefixKeys:
-    """The live requests. Keys follow the tokens that the device was fed."""
+    """The live requests. Keys follow the tokens that the device was fed.
+
+    A decoding request's latest rows are in a table, which a step updates for all requests at once. They are moved to
+    its history when its row of the table is full, or when anything else needs them.
+    """
 
     def __init__(self) -> None:
         self._live: dict[str, _History] = {}
+        self._recent = RequestRows(np.zeros(_TOKENS + _RECENT, np.int64))
         # Requests whose keys depend on more than their rows may, so that a correct prefix hit can have another key.
         self.inexact: set[str] = set()
 
     def replace_adapter(self, adapter_id: int, adapter_hash: str) -> None:
         """A request whose adapter changes under it is like no other from then on."""
-        for req, history in list(self._live.items()):
+        for req, history in self._live.items():
             if history.request.adapter_id == adapter_id and history.request.adapter_hash != adapter_hash:
+                self._settled(req)
                 history.sums = array("Q", [(each + digest(req.encode())) % 2**64 for each in history.sums])
                 self.inexact.add(req)
 
@@ -81,48 +93,69 @@ class PrefixKeys:
         for req in finished:
             self._live.pop(req, None)
             self.inexact.discard(req)
+        self._recent.forget([*finished, *(request.req for request in admitted)])
         self._live.update((request.req, _History(request)) for request in admitted)
         self.inexact.update(a.req for a in admitted if any(media.id.startswith(_INEXACT) for media in a.media))
 
     def miss_steps(self) -> None:
         """After a lost step, what a request generated is no longer known. Its prompt still is."""
+        self._recent.clear()
         for history in self._live.values():
             history.forget_output()
 
     def feed(self, reqs: list[str], counts: Ints, starts: Ints, tokens: Ints) -> Hashes:
         """The key of each token of a batch, or 0 where it is unknown."""
+        places = self._recent.places(reqs)
+        table, firsts = self._recent.rows, counts.cumsum() - counts
+        at = starts - table[places, _FIRST]
+        quick = (at >= 0) & (at < table[places, _KNOWN]) & (at + counts <= _RECENT)
+        sums = np.zeros(len(tokens), np.uint64)
+        for i in (~quick).nonzero()[0].tolist():
+            own = slice(firsts[i], firsts[i] + counts[i])
+            sums[own] = self._feed_one(reqs[i], int(starts[i]), tokens[own])
+        if not quick.all():
+            places, counts, starts, firsts, at = (each[quick] for each in (places, counts, starts, firsts, at))
         ends = counts.cumsum()
-        terms = mix(tokens, (starts - ends + counts).repeat(counts) + np.arange(len(tokens)))[ends - 1].tolist()
-        sums, decoded = np.zeros(len(tokens), np.uint64), {}
-        spans = zip(
-            reqs, counts.tolist(), starts.tolist(), ends.tolist(), tokens[ends - 1].tolist(), terms, strict=True
-        )
-        for req, count, start, end, last, term in spans:
-            if (history := self._live.get(req)) is None:
-                continue
-            if count == 1 and history.is_decoding_at(start):
-                decoded[end - 1] = history.append(last, term)
-            elif (known := history.feed(start, tokens[end - count : end])) is not None:
-                sums[end - count : end] = known
-        sums[list(decoded)] = np.array(list(decoded.values()), np.uint64)
+        nth = np.arange(counts.sum()) - (ends - counts).repeat(counts)
+        own_tokens = tokens[rows := firsts.repeat(counts) + nth]
+        running = (terms := mix(own_tokens, starts.repeat(counts) + nth)).cumsum()
+        before = table[places, _SUMS + at].view(np.uint64) - (running - terms)[ends - counts]
+        sums[rows] = running = running + before.repeat(counts)
+        cells, flat = (places * table.shape[1] + at).repeat(counts) + nth, table.reshape(-1)
+        flat[cells + _SUMS + 1], flat[cells + _TOKENS] = running.view(np.int64), own_tokens
+        table[places, _KNOWN] = at + counts + 1
         return finalize(sums)  # which maps 0 to 0
+
+    def _feed_one(self, req: str, start: int, tokens: Ints) -> Hashes | int:
+        """The running sums, or 0."""
+        if (history := self._settled(req)) is None or (sums := history.feed(start, tokens)) is None:
+            return 0
+        if history.is_decoding:
+            row = self._recent.rows[self._recent.place(req)]
+            row[_FIRST], row[_KNOWN], row[_SUMS] = len(history.tokens), 1, sums[-1:].view(np.int64)[0]
+        return sums
+
+    def _settled(self, req: str) -> "_History | None":
+        """Its history, with all that the table had."""
+        history, place = self._live.get(req), self._recent.find(req)
+        if history and place is not None and (known := (row := self._recent.rows[place])[_KNOWN]):
+            history.extend(row[_TOKENS:][: known - 1], row[_SUMS + 1 :][: known - 1])
+            row[_KNOWN] = 0
+        return history
 
     def exact_keys(self, req: str, count: int) -> Hashes:
         """The keys of a request's first positions, or 0 where another key would prove nothing."""
         sums = np.zeros(count, np.uint64)
-        if req in self._live and req not in self.inexact:
-            known = self._live[req].sums[1 : count + 1]
+        if req not in self.inexact and (history := self._settled(req)):
+            known = history.sums[1 : count + 1]
             sums[: len(known)] = known
         return finalize(sums)
-
-    def is_greedy(self, req: str) -> bool:
-        return req in self._live and self._live[req].request.greedy
 
     def snapshot(self, reqs: list[str] | None) -> list[NewRequest]:
         """Those requests as if they were admitted now. With None it is every live one, without its tokens."""
         if reqs is None:
             return [history.without_tokens for history in self._live.values()]
-        live = [self._live[req] for req in reqs if req in self._live]
+        live = filter(None, map(self._settled, reqs))
         return [replace(h.request, tokens=h.tokens.tolist(), cached=len(h.sums) - 1) for h in live]
 
 

@@ -289,6 +289,8 @@ class Step:
 
     def by_request(self, values: Hashes) -> Hashes:
         """Adds up a number of each fingerprinted row."""
+        if len(self.reqs) == len(self.tokens) == len(values):
+            return values
         sums = np.zeros(len(self.reqs), np.uint64)
         np.add.at(sums, self.row_to_req, values)
         return sums

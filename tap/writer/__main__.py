@@ -41,6 +41,7 @@ class _Server:
 
     def run(self) -> None:
         gc.freeze()
+        gc.set_threshold(50_000)  # a step makes hundreds of objects, and next to no cycles
         while True:
             was_gone = self._gone_since is not None
             for data in self._log.read():

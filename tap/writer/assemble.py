@@ -41,7 +41,7 @@ def assemble(
     tokens, computed = unpadded(tensors.input_ids, num_tokens), unpadded(tensors.num_computed_tokens, num_reqs)
     slots = [unpadded(slot, num_tokens) for slot in tensors.slot_mappings.values()]
     keys = prefix_keys.feed(batch.reqs, batch.num_scheduled_tokens, computed, tokens)
-    samples, logits = sampled_tokens(tensors, data, batch, prefix_keys)
+    samples, logits = sampled_tokens(tensors, data, batch)
     step = Step(
         step=message.step,
         time=message.time,

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from tapreport.tap.checks.rank import SingleRankChecks
 from tapreport.tap.format.audit import AuditRecord, Event
 from tapreport.tap.format.prefix_keys import PrefixKeys
@@ -38,8 +40,8 @@ class Inspector:
     def on_batch(self, message: BatchMessage) -> None:
         self._unkeyed.add(message.finished, [with_input_digests(new) for new in message.new_requests])
         if (batch := message.batch) is not None:
-            if self._batch and self._batch[1].reqs == batch.reqs:  # the same strings compare and hash faster
-                batch.reqs[:] = self._batch[1].reqs
+            if self._batch and self._batch[1].reqs == batch.reqs:  # the checks know a batch by its list
+                batch = structs.replace(batch, reqs=self._batch[1].reqs)
             self._batch = message.step, batch
 
     def on_adapter(self, message: AdapterMessage) -> None:

@@ -9,7 +9,7 @@ from tapreport.tap.checks.weight_history import WeightHistory
 from tapreport.tap.format.audit import Event
 from tapreport.tap.format.fingerprints import cells_of
 from tapreport.tap.format.records import Header, Step
-from tapreport.tap.format.types import Ints
+from tapreport.tap.format.types import Hashes, Ints
 from tapreport.tap.messages.step import RowSelection
 from tapreport.tap.noise.distance import Distances, usual_norms
 from tapreport.tap.noise.divergence import DivergenceDetector
@@ -26,26 +26,39 @@ class Splits(NamedTuple):
 class TwinSplits:
     def __init__(self, header: Header) -> None:
         self._header, self._precision = header, Precision.of(header)
-        self._lockstep, self._weights = LockstepTracker(), WeightHistory()
+        self._weights = WeightHistory()
+        self._earlier: Step | None = None
         self._split: set[str] = set()  # live requests that have split already
 
     def on_step(self, step: Step, selection: RowSelection) -> Splits:
         self._split.difference_update(step.finished)
+        keys, (earlier, self._earlier) = self._weights.advance(step), (self._earlier, step)
+        rows = _with_a_twin(keys.keys)
+        groups = [rows[group].tolist() for group in twins_in(keys.keys[rows]).values()] if len(rows) else []
+        single = self._no_longer_twins(step, selection, groups) if len(selection.dump_candidates) else []
         digests = step.fingerprints.digests()
-        history_ids = self._lockstep.advance(step, digests)
-        keys = self._weights.advance(step)
-        groups = [rows for rows in twins_in(keys.keys).values() if len(rows) > 1]
-        single, pairs = self._no_longer_twins(step, selection, groups), []
-        for rows in groups:
-            for row in rows[1:]:
-                partner = next((r for r in rows if r < row and history_ids[r] == history_ids[row]), rows[0])
-                if digests[partner] != digests[row] and self._split.isdisjoint(_reqs_of(step, partner, row)):
-                    pairs.append((partner, row, history_ids[partner] == history_ids[row]))
+        groups = [group for group in groups if len(set(digests[group].tolist())) > 1]
+        pairs = self._differing(step, groups, earlier) if groups else []
         found = self._diverging(step, np.array(pairs)) if pairs else []
         rows = [row for pair, _ in found for row in pair]
         self._split.update(_reqs_of(step, *rows))
         events = [self._event(step, *each) for each in found if keys.doubtful.isdisjoint(_reqs_of(step, *each[0]))]
         return Splits(rows, events, single)
+
+    def _differing(self, step: Step, groups: list[list[int]], earlier: Step | None) -> list[tuple[int, int, bool]]:
+        """Two rows each, and whether they are in lockstep. Their last rows stand for all that came before."""
+        lockstep, digests, pairs = LockstepTracker(), step.fingerprints.digests(), []
+        if earlier:
+            lockstep.advance(earlier, earlier.fingerprints.digests())
+        history_ids = lockstep.advance(step, digests)
+        followed = {*(earlier.reqs if earlier else ()), *(request.req for request in step.admitted)}
+        for rows in groups:
+            for row in rows[1:]:
+                partner = next((r for r in rows if r < row and history_ids[r] == history_ids[row]), rows[0])
+                if digests[partner] != digests[row] and self._split.isdisjoint(_reqs_of(step, partner, row)):
+                    alike = history_ids[partner] == history_ids[row] and followed >= _reqs_of(step, partner, row)
+                    pairs.append((partner, row, alike))
+        return pairs
 
     def _event(self, step: Step, pair: list[int], column: int) -> Event:
         other, token = step.rows[pair]
@@ -69,6 +82,14 @@ class TwinSplits:
         twinned = {owners[row] for rows in groups for row in rows}
         watched = np.unique(owners[selection.dump_candidates[~selection.forced_dump]]).tolist()
         return [step.reqs[owner] for owner in watched if owner not in twinned or step.reqs[owner] in self._split]
+
+
+def _with_a_twin(keys: Hashes) -> Ints:
+    ordered = np.sort(keys)
+    repeated = ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)]
+    if not len(repeated):
+        return np.zeros(0, np.int64)
+    return (repeated[repeated.searchsorted(keys) % len(repeated)] == keys).nonzero()[0]
 
 
 def _reqs_of(step: Step, *rows: int) -> set[str]:

@@ -134,7 +134,7 @@ def finite_or_zero(values: NDArray[Any]) -> NDArray[Any]:
 def _row_hashes(step: Step) -> NDArray[Any]:
     """For each request, of all its fingerprints in the step. 0 says that it has none."""
     sums = step.by_request(step.fingerprints.digests())
-    return np.where(sums == 0, 0, (sums >> np.uint64(64 - ROW_HASH_BITS)).astype(np.int64).clip(min=1))
+    return np.asarray(np.maximum((sums >> np.uint64(64 - ROW_HASH_BITS)).view(np.int64), sums != 0))
 
 
 def _untaken(step: Step) -> list[int]:

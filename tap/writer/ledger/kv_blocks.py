@@ -21,8 +21,6 @@ Words = NDArray[np.int32]
 _MOST_ENDED = 4096  # requests that are remembered after they end, if others still hold some of their blocks
 # The search for a changed row's source reads a hash of every slot, so only so many run in so many steps.
 _SEARCHES, _SEARCH_STEPS = 4, 64
-# `seen` is 0 if nothing is known.
-_SLOT = np.dtype([("key", "<u8"), ("pos", "<i4"), ("seen", "<u4"), ("weights", "<u4"), ("damaged", "?")])
 
 
 class KVBlockLedger:
@@ -40,16 +38,21 @@ class KVBlockLedger:
         self._spec = spec = tables.specs[group]
         self._block_size, blocks = spec.block_size, spec.num_blocks
         self._hashes = np.zeros((blocks * self._block_size, len(columns)), np.int32)
-        self._slots = np.zeros(blocks * self._block_size, _SLOT)
+        # For each slot: its row's prefix key, position and weight version, the last step that wrote or re-checked it,
+        # or 0 if nothing is known, and whether it was found changed.
+        self._keys, self._positions = np.zeros(len(self._hashes), np.uint64), np.zeros(len(self._hashes), np.int32)
+        self._weights, self._seen = (np.zeros(len(self._hashes), np.uint32) for _ in range(2))
+        self._damaged = np.zeros(len(self._hashes), bool)
         self._writers = np.full(blocks, None, object)  # the last request that wrote to each block
         self._damage: dict[int, Event] = {}  # by block: the last change that was found in it
         self._holders, self._reported = holders, reported
         self._ended: deque[tuple[int, str, int, Words]] = deque(maxlen=_MOST_ENDED)  # last step, id, column, blocks
         self._searches: deque[int] = deque(maxlen=_SEARCHES)  # their steps
         self._null_is_finite = True
+        self._batch: tuple[list[str], NDArray[Any]] = [], np.zeros(0, object)
 
     def release(self, blocks: Ints) -> None:
-        np.subtract.at(self._holders, blocks, 1)
+        np.subtract.at(self._holders, blocks, np.int32(1))
 
     def end_request(self, req_index: int, last_step: int) -> None:
         tables = self._tables
@@ -62,22 +65,30 @@ class KVBlockLedger:
         """A request was given columns `first` to `end` to write in, from position `cached` on."""
         blocks = self._tables.blocks[self._group][req_index, first:end]
         busy = (self._holders[blocks] > 0) & self._spec.is_real(blocks)
-        np.add.at(self._holders, blocks, 1)
+        np.add.at(self._holders, blocks, np.int32(1))
         if (shared := np.flatnonzero((self._holders[blocks] > 1) & self._spec.is_real(blocks))).size:
             yield self._shared(req_index, first + int(shared[-1]), step)
         slots = (blocks[~busy, None].astype(np.int64) * self._block_size + np.arange(self._block_size)).ravel()
         kept = max(cached - first * self._block_size, 0) if not (self._loads_blocks or busy[:1].any()) else 0
-        self._slots["seen"][slots[kept:]] = 0
+        self._seen[slots[kept:]] = 0
+
+    def assign_unheld(self, blocks: list[int]) -> bool:
+        """`assign` for whole blocks of any requests, if it has nothing to report. Otherwise it does nothing."""
+        ids = np.array(blocks, np.int64)
+        if len(set(blocks)) < len(blocks) or self._holders[ids].any() or not self._spec.is_real(ids).all():
+            return False
+        self._holders[ids], self._seen.reshape(-1, self._block_size)[ids] = 1, 0
+        return True
 
     def share(self, blocks: Ints) -> None:
         """A request was given blocks that it will only read."""
         if self._loads_blocks:
-            self._slots["seen"].reshape(-1, self._block_size)[blocks[self._holders[blocks] == 0]] = 0
-        np.add.at(self._holders, blocks, 1)
+            self._seen.reshape(-1, self._block_size)[blocks[self._holders[blocks] == 0]] = 0
+        np.add.at(self._holders, blocks, np.int32(1))
 
     def copy(self, source: int, target: int) -> None:
         size = self._block_size
-        for table in (self._hashes, self._slots):
+        for table in (self._hashes, self._keys, self._positions, self._weights, self._seen, self._damaged):
             table[target * size :][:size] = table[source * size :][:size]
         self._writers[target] = self._writers[source]
         if source in self._damage:
@@ -85,8 +96,8 @@ class KVBlockLedger:
 
     def were_written(self, slots: Ints, positions: Ints) -> Flags:
         """Whether each slot holds, as far as is known, what a step of this run wrote there for that position."""
-        rows = self._slots[slots]
-        return np.asarray((slots >= 0) & (rows["seen"] > 0) & (rows["key"] != 0) & (rows["pos"] == positions))
+        known = (slots >= 0) & (self._seen[slots] > 0) & (self._keys[slots] != 0)
+        return np.asarray(known & (self._positions[slots] == positions))
 
     def hashes_of(self, slots: Ints) -> Words:
         return self._hashes[slots]
@@ -99,37 +110,40 @@ class KVBlockLedger:
         if (wrong := (slots != expected) | (slots < 0)).any():
             yield from self._misplaced(step, req_indices, slots, expected, np.flatnonzero(wrong))
         counts.slots += len(slots)
-        real = np.flatnonzero(self._spec.is_real(slots // self._block_size) & (slots < len(self._slots)))
-        rows = np.zeros(len(real), _SLOT)
-        rows["key"] = keys[real]
-        rows["pos"] = step.positions[real]
-        rows["seen"] = step.step
-        rows["weights"] = step.weight_version
-        self._slots[slots[real]], self._hashes[slots[real]] = rows, hashes[real]
-        self._writers[slots[real] // self._block_size] = np.array(step.reqs, object)[step.token_to_req[real]]
-        counts.written += len(real)
+        positions, owners, blocks = step.positions, step.token_to_req, slots // self._block_size
+        if not (real := self._spec.is_real(blocks) & (slots < len(self._seen))).all():
+            slots, blocks, keys, hashes, positions, owners = (
+                x[real] for x in (slots, blocks, keys, hashes, positions, owners)
+            )
+        self._keys[slots], self._positions[slots], self._weights[slots] = keys, positions, step.weight_version
+        self._seen[slots], self._damaged[slots] = step.step, False
+        _whole_rows(self._hashes)[slots] = _whole_rows(hashes)
+        if self._batch[0] is not step.reqs:
+            self._batch = step.reqs, np.array(step.reqs, object)
+        self._writers[blocks] = self._batch[1][owners]
+        counts.written += len(slots)
 
     def check_hit(self, req_index: int, keys: Hashes, step: Step, counts: AuditCounts) -> Iterator[Event]:
         """`keys` are those of the positions that the request did not compute."""
         positions = np.arange(self._tables.firsts[self._group][req_index] * self._block_size, len(keys))
         slots = self._tables.slots(self._group, np.full_like(positions, req_index), positions)
         positions, slots = positions[slots >= 0], slots[slots >= 0]
-        rows = self._slots[slots]
-        known = (rows["seen"] > 0) & (rows["key"] != 0) & (keys[positions] != 0)
+        seen, stored, weights = self._seen[slots] > 0, self._keys[slots], self._weights[slots]
+        known = seen & (stored != 0) & (keys[positions] != 0)
         counts.hits += int(known.sum())
         counts.foreign += int((~known).sum())
-        wrong, old = known & (rows["key"] != keys[positions]), known & (rows["weights"] != step.weight_version)
+        wrong, old = known & (stored != keys[positions]), known & (weights != step.weight_version)
         for kind, found in (("wrong_prefix", wrong), ("old_weights_prefix", old & ~wrong)):
             if found.any():
                 i = found.argmax()
                 detail = {
                     "rows": int(found.sum()),
                     "cached": len(keys),
-                    "weights": [int(rows["weights"][i]), step.weight_version],
+                    "weights": [int(weights[i]), step.weight_version],
                 }
                 place = self._tables.reqs[req_index], int(positions[i]), step.step
                 yield Event(kind, *place, [], int(slots[i]), *self._writer_of(slots[i]), detail)
-        if len(damaged := slots[rows["damaged"] & (rows["seen"] > 0)]):
+        if len(damaged := slots[self._damaged[slots] & seen]):
             req, found_before = self._tables.reqs[req_index], self._damage[int(damaged[0]) // self._block_size]
             yield replace(found_before, req=req, detail=found_before.detail | {"victims": [req]})
 
@@ -148,7 +162,7 @@ class KVBlockLedger:
         blocks, offsets = np.divmod(slots, self._block_size)
         if not (live := (tables.holders[group][blocks] > 0) & (offsets < tables.filled(group, blocks))).all():
             slots, blocks, offsets, hashes = slots[live], blocks[live], offsets[live], hashes[live]
-        known = self._slots["seen"][slots] > 0
+        known = self._seen[slots] > 0
         differs = hashes != self._hashes.take(slots, 0)
         events = []
         if differs.any() or not known.all():
@@ -160,18 +174,18 @@ class KVBlockLedger:
             rows = CacheRows(owners, positions, slots)
             by_request = (changed[owners[changed] == req_index] for req_index in np.unique(owners[changed]))
             events = [self._changed(rows, hashes, differs, some, step) for some in by_request]
-            self._slots["damaged"][slots[changed]] = True
-            self._slots["damaged"][slots[~known]] = False
-            self._slots["key"][slots[~known]] = 0
-            self._slots["pos"][slots[~known]] = positions[~known]
+            self._damaged[slots[changed]] = True
+            self._damaged[slots[~known]] = False
+            self._keys[slots[~known]] = 0
+            self._positions[slots[~known]] = positions[~known]
             self._hashes[slots] = hashes
-        self._slots["seen"][slots] = step
+        self._seen[slots] = step
         counts.audited += (compared := int(np.count_nonzero(known)))
         counts.adopted += len(known) - compared
         return events
 
     def _writer_of(self, slot: int) -> tuple[str | None, int]:
-        return self._writers[slot // self._block_size], int(self._slots["pos"][slot])
+        return self._writers[slot // self._block_size], int(self._positions[slot])
 
     def _readers_of(self, blocks: Ints) -> list[str]:
         """The live requests that share one of these blocks."""
@@ -238,7 +252,7 @@ class KVBlockLedger:
         zeroed = _hash_of_zeros(column) == now
         detail: dict[str, Any] = {"rows": len(changed), "writer": self._writer_of(slot)[0], "zeroed": bool(zeroed)}
         source = (None, None) if zeroed else self._source_of(now, int(places[0]), step)
-        since = min(int(self._slots["seen"][rows.slots[changed]].max()) + 1, step)
+        since = min(int(self._seen[rows.slots[changed]].max()) + 1, step)
         names = [self._columns[place].checkpoint for place in places]
         req, pos = self._tables.reqs[rows.req_indices[i]], int(rows.positions[i])
         blocks = rows.slots[changed] // self._block_size
@@ -254,8 +268,13 @@ class KVBlockLedger:
         if len(self._searches) == _SEARCHES and step - self._searches[0] < _SEARCH_STEPS:
             return None, None
         self._searches.append(step)
-        same = np.flatnonzero((self._hashes[:, column] == row_hash) & (self._slots["seen"] > 0))
+        same = np.flatnonzero((self._hashes[:, column] == row_hash) & (self._seen > 0))
         return self._writer_of(same[0]) if len(same) else (None, None)
+
+
+def _whole_rows(hashes: Words) -> NDArray[Any]:
+    """One element for each row, which numpy then copies at once."""
+    return hashes.view(f"V{hashes.shape[1] * hashes.itemsize}")[:, 0]
 
 
 @cache

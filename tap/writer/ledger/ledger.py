@@ -119,10 +119,17 @@ class Ledger:
         for held in updates.admitted:
             tables.add_request(held)
         events: list[Event] = []
+        # Groups whose new blocks nobody holds need no look at each request.
+        quiet = {
+            group
+            for group, kv_blocks in self._kv_blocks.items()
+            if updates.appended
+            and kv_blocks.assign_unheld([b for _, blocks in updates.appended for b in blocks[group]])
+        }
         for req_index, blocks in updates.appended:
-            counts = {group: int(counts[req_index]) for group, counts in tables.num_blocks.items()}
+            counts = {group: own.item(req_index) for group, own in tables.num_blocks.items() if group not in quiet}
             tables.append_blocks(req_index, blocks)
-            events += self._assign(req_index, counts, 0, step.step)
+            events += self._assign(req_index, counts, 0, step.step) if counts else ()
         new = {request.req for request in step.admitted}
         for req_index, _, cached, _ in updates.admitted:
             firsts = {
@@ -160,7 +167,7 @@ class Ledger:
         """The request will write to its blocks from each group's column in `firsts` on."""
         ends = {group: int(num_blocks[req_index]) for group, num_blocks in self._tables.num_blocks.items()}
         for group, kv_blocks in self._kv_blocks.items():
-            if firsts[group] < ends[group]:
+            if group in firsts and firsts[group] < ends[group]:
                 yield from kv_blocks.assign(req_index, firsts[group], ends[group], cached, step)
         for group, states in self._states.items():
             blocks = self._tables.blocks[group][req_index, firsts[group] : ends[group]].astype(np.int64)
@@ -180,6 +187,13 @@ class Ledger:
             if per_block > 1:
                 blocks = blocks.repeat(per_block, 1)
             firsts, ends = tables.firsts[group][req_indices, None], tables.num_blocks[group][req_indices, None]
+            if per_block == 1 and not (spec.recurrent or spec.sliding_window_reach) and given.shape[1]:
+                # The usual case, told quickly: each row is the same up to its end.
+                widths, differs = np.minimum(np.maximum(ends[:, 0] - start, 0), given.shape[1]), given != blocks
+                places = differs.argmax(1)
+                if not (differs[np.arange(len(places)), places] & (places < widths)).any():
+                    counts.tables += int(widths.sum())
+                    continue
             live = (columns >= firsts) & (columns < ends) & spec.is_real(blocks)
             wrong = live & (given != blocks * per_block + parts.astype(np.int32))
             counts.tables += int(np.count_nonzero(live))

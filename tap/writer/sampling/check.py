@@ -15,6 +15,8 @@ from tapreport.tap.noise.limits import FLOAT32_SUM_ERROR, LOGPROB_ERROR
 from .requests import SamplerSettings, SamplingRequests
 from .truncation import Truncation
 
+_FOR_TIES = 2
+
 
 @dataclass(frozen=True)
 class SampledLogits:
@@ -38,17 +40,27 @@ class SamplingChecker:
     def on_step(self, step: Step, req_indices: Ints, seen: SampledLogits | None, follows: bool) -> Samples | None:
         """The step's samples, with their logprobs and events. Call it with each step."""
         self._requests.update(step, follows and (seen is not None or step.samples is None))
-        if (samples := step.samples) is None or seen is None or not len(samples.row):
+        if (samples := step.samples) is None or not len(samples.row):
             return samples
         owners = step.token_to_req[samples.row]
         own = self._requests.settings(step.reqs, owners)
-        ids, logits = (
-            np.column_stack([seen.raw_ids, samples.sampled]),
-            np.column_stack([seen.raw, seen.scores["logit"]]),
-        )
+        samples = replace(samples, greedy=own.greedy)
+        if seen is None:
+            return samples
+        seen = self._with_candidates(seen, own)
+        ids = np.concatenate([seen.raw_ids, samples.sampled[:, None]], 1)
+        logits = np.concatenate([seen.raw, seen.scores["logit"][:, None]], 1)
         with np.errstate(all="ignore"):
-            raised = self._requests.process(step.reqs, req_indices, owners, ids, logits, seen.vocab_size)
+            raised = self._requests.process(step.reqs, req_indices, owners, own, ids, logits, seen.vocab_size)
             return _Judge(step, samples, own, seen, logits, raised, self._mode).judged()
+
+    def _with_candidates(self, seen: SampledLogits, own: SamplerSettings) -> SampledLogits:
+        """The device's sums alone settle a temperature and a top-p, so most steps need only the first few."""
+        needs_all = ~own.plain | own.seeded | (own.top_k > 0) | (own.min_p > 0)
+        if self._mode == "processed_logprobs":
+            needs_all |= own.wants_logprobs
+        width = None if needs_all.any() else seen.processed.shape[1] + _FOR_TIES
+        return replace(seen, raw_ids=seen.raw_ids[:, :width], raw=seen.raw[:, :width].astype(np.float64))
 
 
 class _Judge:
@@ -86,7 +98,7 @@ class _Judge:
         events = [
             self._event("sampler", i, self._violation(reason, i))
             for reason, wrong in kept.violations().items()
-            for i in np.flatnonzero(wrong & checked).tolist()
+            for i in (wrong & checked).nonzero()[0].tolist()
         ]
         events += self._misprocessed()
         below = (scores["logit"] - scores["best"]).astype(np.float64)
@@ -94,8 +106,8 @@ class _Judge:
         samples = replace(
             self._samples,
             logprob=logprob.astype(np.float32),
-            allowed=np.select(
-                [self._recomputed & kept.surely_allowed(), checked], [SURELY_ALLOWED, CHECKED], UNCHECKED
+            allowed=np.where(
+                self._recomputed & kept.surely_allowed(), SURELY_ALLOWED, np.where(checked, CHECKED, UNCHECKED)
             ),
         )
         if (self._heat != 1).any():
@@ -116,7 +128,8 @@ class _Judge:
         seen, scores, own, heat, ours = self._seen, self._seen.scores, self._own, self._heat, self._recomputed
         plain = ours & own.plain
         logits, sampled, rest = self._logits[:, :-1].copy(), self._logits[:, -1].copy(), self._rest.copy()
-        logits[~plain] = -np.sort(-logits[~plain])
+        if not plain.all():
+            logits[~plain] = -np.sort(-logits[~plain])
         if (theirs := ~ours).any():
             engines = seen.processed[theirs] * heat[theirs, None]
             logits[theirs], rest[theirs] = -np.inf, engines[:, -1]
@@ -160,10 +173,16 @@ class _Judge:
         """The engine's best processed logits against ours, and a greedy request's token against our best."""
         seen, ours, best = self._seen, self._logits[:, :-1], self._set.logits[:, 0]
         engines = seen.processed * self._heat[:, None]
-        same = seen.processed_ids[:, :, None] == seen.raw_ids[:, None, :]
-        expected = np.take_along_axis(ours, same.argmax(2), 1)
+        # Most of them are in the same place in both lists.
+        width = min(engines.shape[1], ours.shape[1])
+        places, among = np.zeros(engines.shape, np.int64), np.zeros(engines.shape, bool)
+        places[:, :width], among[:, :width] = np.arange(width), seen.processed_ids[:, :width] == seen.raw_ids[:, :width]
+        if len((moved := (~among).nonzero())[0]):
+            same = seen.processed_ids[moved][:, None] == seen.raw_ids[moved[0]]
+            places[moved], among[moved] = same.argmax(1), same.any(1)
+        expected = ours[np.arange(len(ours))[:, None], places]
         slack = TIE + FLOAT32_SUM_ERROR * np.abs(engines)
-        wrong = np.where(same.any(2), np.abs(engines - expected), engines - self._rest[:, None]) > slack
+        wrong = np.where(among, np.abs(engines - expected), engines - self._rest[:, None]) > slack
         wrong &= np.isfinite(engines)  # min-p, and with drafts top-k and top-p, have masked the rest
         lost_best = (engines[:, 0] < best - TIE) & ~(engines[:, 0] > best - slack[:, 0]) & ~wrong[:, 0]
         missed = (self._own.temperature == 0) & (self._logits[:, -1] < best - TIE)
@@ -176,7 +195,7 @@ class _Judge:
             elif lost_best[i]:
                 detail |= {"reason": "moved_argmax", "found": int(seen.processed_ids[i, 0])}
             else:
-                known = expected[i, at] if same[i, at].any() else self._rest[i]
+                known = expected[i, at] if among[i, at] else self._rest[i]
                 detail |= {"reason": "processing", "token": int(seen.processed_ids[i, at])}
                 detail |= {"found": float(seen.processed[i, at]), "expected": float(known / self._heat[i])}
             events.append(self._event("sampler", i, detail))

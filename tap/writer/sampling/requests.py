@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapreport.tap.format.records import NewRequest, Step
+from tapreport.tap.format.request_rows import RequestRows
 from tapreport.tap.format.types import Flags, Floats, Ints
 
 # A request with any other mask, such as a grammar, is judged by the logits as the engine processed them.
@@ -35,12 +36,15 @@ class SamplerSettings(NamedTuple):
     recomputable: Flags  # and all that it does to these logits
     plain: Flags  # it has no mask or penalty
     wants_logprobs: Flags
+    seeded: Flags
+    greedy: Flags  # the sampled token must be the argmax
 
 
 class _Request:
     def __init__(self, new: NewRequest) -> None:
         self.sampling: dict[str, Any] = new.sampling
         self.prompt_len, self.standard = new.prompt_len, new.standard_sampler
+        self.greedy = new.greedy
         self.numbers = [
             default if new.sampling.get(name) is None else new.sampling[name] for name, default in _NEUTRAL.items()
         ]
@@ -53,7 +57,8 @@ class _Request:
     @property
     def row(self) -> list[float]:
         plain, wants_logprobs = not (self.masked or self.penalized), self.sampling.get("logprobs") is not None
-        return [*self.numbers, self.standard, self.recomputable, plain, wants_logprobs]
+        seeded = self.sampling.get("seed") is not None
+        return [*self.numbers, self.standard, self.recomputable, plain, wants_logprobs, seeded, self.greedy]
 
     def bias(self, ids: Ints, logits: Floats) -> float:
         """Adds the request's `logit_bias` in place, and returns the most that it adds to any other token."""
@@ -75,34 +80,44 @@ class _Request:
 class SamplingRequests:
     def __init__(self) -> None:
         self._live: dict[str, _Request] = {}
-        self._unknown = _Request(NewRequest("", [], 0))
-        self._batch: tuple[list[str], list[_Request], Floats] | None = None  # most steps have the last one's requests
+        self._settings = RequestRows(np.array(_Request(NewRequest("", [], 0)).row, np.float64))
         self._counts = np.zeros((0, 0), np.uint32)  # [request index, token]. Only the rows in use are resident.
 
     def update(self, step: Step, follows: bool) -> None:
         """`follows` says that the step before this one was the last that it saw."""
-        if step.finished or step.admitted or not follows:
-            self._batch = None
         for req in step.finished:
             self._live.pop(req, None)
+        self._settings.forget(step.finished)
         self._live.update((new.req, _Request(new)) for new in step.admitted)
-        for request in () if follows else self._live.values():  # it may have been given tokens that went unseen
-            request.recomputable &= not (request.penalized or request.masked)
+        for req in (new.req for new in step.admitted) if follows else self._live:
+            request, place = self._live[req], self._settings.place(req)
+            # After a gap, it may have been given tokens that went unseen.
+            request.recomputable &= follows or not (request.penalized or request.masked)
+            self._settings.rows[place] = request.row
 
     def settings(self, reqs: list[str], owners: Ints) -> SamplerSettings:
         """`owners` has, for each sampled token, its request's place in `reqs`."""
-        columns = self._of(reqs)[1][owners].T
+        places = self._settings.places(reqs)[owners]
+        columns = self._settings.rows.take(places, 0).T.copy()
         return SamplerSettings(*columns[: len(_NEUTRAL)], *columns[len(_NEUTRAL) :] > 0)
 
     def process(
-        self, reqs: list[str], req_indices: Ints, owners: Ints, ids: Ints, logits: Floats, vocab_size: int
+        self,
+        reqs: list[str],
+        req_indices: Ints,
+        owners: Ints,
+        own: SamplerSettings,
+        ids: Ints,
+        logits: Floats,
+        vocab_size: int,
     ) -> Floats:
         """Applies biases, penalties and masks in place, to [sampled tokens, candidates] with the sampled one last.
 
         Returns the most that they can add to a token that is no candidate. Call it once for each step.
         """
-        requests, own, raised = self._of(reqs)[0], self.settings(reqs, owners), np.zeros(len(owners))
-        special = [(row, requests[owners[row]]) for row in np.flatnonzero(~own.plain).tolist()]
+        raised = np.zeros(len(owners))
+        if not (special := [(row, self._live[reqs[owners[row]]]) for row in (~own.plain).nonzero()[0].tolist()]):
+            return raised
         for row, request in special:
             if request.uncounted is not None:
                 self._count(request, int(req_indices[owners[row]]), vocab_size)
@@ -119,12 +134,6 @@ class SamplingRequests:
             self._counts[at, tokens[:, -1]] += _IN_OUTPUT
         rewards = (own.repetition_penalty < 1) | (own.frequency_penalty < 0) | (own.presence_penalty < 0)
         return np.where(rewards, np.inf, raised)
-
-    def _of(self, reqs: list[str]) -> tuple[list[_Request], Floats]:
-        if self._batch is None or self._batch[0] != reqs:
-            requests = [self._live.get(req, self._unknown) for req in reqs]
-            self._batch = reqs, requests, np.array([request.row for request in requests], np.float64)
-        return self._batch[1:]
 
     def _count(self, request: _Request, req_index: int, vocab_size: int) -> None:
         if req_index >= len(self._counts) or vocab_size != self._counts.shape[1]:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapreport.tap.format.prefix_keys import PrefixKeys
 from tapreport.tap.format.records import Samples
 from tapreport.tap.format.scores import SCORE
 from tapreport.tap.format.types import Ints
@@ -15,9 +14,7 @@ from tapreport.tap.messages.step import Batch, StepTensors
 from .check import SampledLogits
 
 
-def sampled_tokens(
-    tensors: StepTensors, data: Bytes, batch: Batch, prefix_keys: PrefixKeys
-) -> tuple[Samples | None, SampledLogits | None]:
+def sampled_tokens(tensors: StepTensors, data: Bytes, batch: Batch) -> tuple[Samples | None, SampledLogits | None]:
     if tensors.sampled is None:
         return None, None
     token_ids, num_sampled = (slot.array(data) for slot in tensors.sampled)
@@ -26,7 +23,7 @@ def sampled_tokens(
     sampled = token_ids[owners, nth].astype(np.int64)
     ids, values = _top_logits(tensors, data, int(batch.num_logits.sum()))
     logit_rows = (np.cumsum(batch.num_logits) - batch.num_logits)[owners] + nth
-    ids, values = ids[logit_rows], values[logit_rows]
+    ids, values = ids.take(logit_rows, 0), values.take(logit_rows, 0)
     among_top = ids == sampled[:, None]
     column = np.where(among_top.any(1), among_top.argmax(1), -1)
     with np.errstate(invalid="ignore"):
@@ -40,16 +37,18 @@ def sampled_tokens(
         runner_up=ids[:, 1].copy(),
         gap=gap,
         logit_gap_to_best=np.where(np.isfinite(values[:, 0]), to_best, np.nan),
-        greedy=np.array([prefix_keys.is_greedy(req) for req in batch.reqs], bool)[owners],
+        greedy=np.zeros(len(owners), bool),  # `SamplingChecker` knows the requests
     )
     if tensors.scores is None or tensors.raw_top_logits is None:
         return samples, None
-    raw_ids, raw = (slot.array(data)[logit_rows] for slot in tensors.raw_top_logits)
-    scores = tensors.scores.array(data)[logit_rows]
+    raw_ids, raw = (slot.array(data) for slot in tensors.raw_top_logits)
+    if len(logit_rows) != len(raw):
+        raw_ids, raw = raw_ids.take(logit_rows, 0), raw.take(logit_rows, 0)
+    scores = tensors.scores.array(data).take(logit_rows, 0)
     scores[scores[:, 0] != sampled] = np.nan  # the token was replaced after it was scored
     slot = tensors.returned_logprobs
     returned = slot.array(data)[logit_rows] if slot else np.full(len(sampled), np.nan)
-    figures = raw_ids, raw.astype(np.float64), ids, values.astype(np.float64), scores.view(SCORE)[:, 0], returned
+    figures = raw_ids, raw, ids, values.astype(np.float64), scores.view(SCORE)[:, 0], returned
     return samples, SampledLogits(*figures, slot is not None, tensors.vocab_size)
 
 

@@ -44,14 +44,18 @@ class Truncation:
         return np.asarray(np.fmax(self.weight_above, (self._weights * self._above).sum(1)) / self._before_top_p[1])
 
     def violations(self) -> dict[str, Flags]:
-        return {
-            "masked": np.isneginf(self.sampled),
+        masked = {"masked": self.sampled == -np.inf}
+        if not self._cuts:
+            return masked
+        return masked | {
             "top_k": self.rank > self.top_k,
             "min_p": self.sampled < self._min_p_edge - TIE,
             "top_p": self.mass_above > self.top_p + TOP_P_SLACK,
         }
 
     def surely_allowed(self) -> Flags:
+        if not self._cuts:
+            return np.ones(len(self.sampled), bool)
         rivals = self.logits >= self.sampled[:, None] - TIE  # it is one of them
         others = ((self._weights * rivals).sum(1) - self.weight(self.sampled)) / self._before_top_p[0]
         within = (rivals.sum(1) <= self.top_k) & (self.sampled > self._min_p_edge + TIE)
@@ -74,6 +78,11 @@ class Truncation:
         found, _, edge = reaching((self.top_p + TOP_P_SLACK) * most)
         high = np.where(found, np.fmin(self._weight_from(edge - TIE), most), most)
         return np.where(self.top_p < 1, low, least), np.where(self.top_p < 1, high, most)
+
+    @cached_property
+    def _cuts(self) -> bool:
+        """Whether any token's request has one of the three."""
+        return not (self._keeps_all & (self.top_p >= 1)).all()
 
     @cached_property
     def _weights(self) -> Floats:

@@ -1,11 +1,12 @@
-"""Keeps a row of numbers for each live request, so that a check needs no Python for each."""
+"""Keeps a row of numbers for each live request, so that a step needs no Python for each."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapreport.tap.format.types import Ints
+from .types import Ints
 
 
 class RequestRows:
@@ -26,6 +27,9 @@ class RequestRows:
     def clear(self) -> None:
         self.rows[:] = self._blank
 
+    def find(self, req: str) -> int | None:
+        return self._places.get(req)
+
     def place(self, req: str) -> int:
         """This may replace `rows`."""
         if (place := self._places.get(req)) is None:
@@ -38,7 +42,9 @@ class RequestRows:
 
     def places(self, reqs: list[str]) -> Ints:
         """This may replace `rows`."""
-        if self._batch is None or self._batch[0] != reqs:
-            known = list(map(self._places.get, reqs))
-            self._batch = reqs, np.array(list(map(self.place, reqs)) if None in known else known, np.int64)
+        if self._batch is None or (self._batch[0] is not reqs and self._batch[0] != reqs):
+            places = np.fromiter(map(self._places.get, reqs, repeat(-1)), np.int64, len(reqs))
+            for at in (places < 0).nonzero()[0].tolist():
+                places[at] = self.place(reqs[at])
+            self._batch = reqs, places
         return self._batch[1]
