@@ -14,12 +14,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import orjson
 import torch
 
+from fixtures.meter import writer_seconds
 from fixtures.simulated import BLOCK, STEP_SECONDS, Shape, SimulatedServer
 
 STEPS = 600
@@ -104,10 +104,6 @@ _COLUMNS = (
 )
 
 
-def _cpu_seconds(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
-
-
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir())
 
@@ -128,11 +124,10 @@ def measure(case: Case) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, shape = Path(name), Shape(rank=case.rank, ranks=1 + case.rank)
         server = SimulatedServer(folder, case.level, shape, max_bytes=1 << 40)
-        refill, link = case.traffic(server), server.recorder._sender.link
-        writer: Any = link
+        refill = case.traffic(server)
         gc.freeze()  # as vLLM does once it has started
         server.recorder.drain()
-        before = _size(folder), _cpu_seconds(writer.process.pid), server.generated, server.uncached
+        before = _size(folder), writer_seconds(server.recorder), server.generated, server.uncached
         costs, due = [], time.perf_counter()
         for _ in range(case.steps):
             refill()
@@ -143,7 +138,7 @@ def measure(case: Case) -> None:
             due += STEP_SECONDS
             time.sleep(max(due - time.perf_counter(), 0)) if case.paced else server.recorder.drain()
         server.recorder.drain()
-        after = _size(folder), _cpu_seconds(writer.process.pid), server.generated, server.uncached
+        after = _size(folder), writer_seconds(server.recorder), server.generated, server.uncached
         size, writing, generated, uncached = np.subtract(after, before) / case.steps
         server.recorder.close()
         seconds, dropped = _report(folder)

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fixtures.meter import Meter
+from fixtures.meter import Meter, writer_seconds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT_TOKENS = 32
@@ -45,13 +44,16 @@ class Engine:
             self.step()
 
     def step(self) -> float:
-        """The CPU seconds of all threads, up to the moment when the step's record is written."""
-        start = time.process_time()
+        """The CPU seconds of all threads and of the writer, up to the moment when the step's record is written."""
+        start = time.process_time() + self.writer_seconds()
         with self.around():
             self.llm.llm_engine.step()
         if self._recorder:
             self._recorder.drain()
-        return time.process_time() - start
+        return time.process_time() + self.writer_seconds() - start
+
+    def writer_seconds(self) -> float:
+        return writer_seconds(self._recorder) if self._recorder else 0
 
     def check_nothing_was_lost(self) -> None:
         for path in self._tap.glob("*.jsonl"):
@@ -112,14 +114,12 @@ def thread(folder: Path, kernels: str) -> dict[str, Any]:
     os.environ["VLLM_TAP_AUDIT_MB"] = "8"  # 512 rows a step, as a GPU's default is for an 8B model
     meter = Meter(count_ops=False, run_kernels=kernels == "on")
     engine, steps, seconds = tiny(folder, 32, 64), 64, 0.0  # two blocks' worth, so that new blocks are counted in
-    writer = next(each for each in threading.enumerate() if each.name == "tapreport-writer")
-    clock = time.pthread_getcpuclockid(writer.ident or 0)
-    start = time.clock_gettime(clock)
+    start = engine.writer_seconds()
     for _ in range(steps):
         meter.reset()
         engine.step()
         seconds += meter.seconds
-    writing = time.clock_gettime(clock) - start
+    writing = engine.writer_seconds() - start
     engine.check_nothing_was_lost()
     return {"ms": seconds / steps * 1000, "writer_ms": writing / steps * 1000}
 

@@ -20,7 +20,7 @@ from .capture.requests import RequestTable
 from .capture.ring import CannotPinError
 from .capture.row_selector import RowSelector
 from .capture.score_plan import ScorePlanner
-from .capture.step_buffer import RAW_TOP_LOGITS, SPARE_BYTES, TOP_LOGITS, Gather, Limits, StepBuffer
+from .capture.step_buffer import RAW_TOP_LOGITS, TOP_LOGITS, Gather, Limits, StepBuffer
 from .capture.weights import NamedTensor, PendingWeights
 from .format.records import LOST_AUDIT, LOST_STEP, LOST_WEIGHTS, Header, NewRequest
 from .format.types import Flags, Ints
@@ -320,7 +320,7 @@ class Recorder:
             return
         batch, selection, tensors = self._open.batch, self._open.selection, self._open.tensors
         self._open = None
-        numbers = self._buffer.numbers.send(spare=SPARE_BYTES)
+        numbers = self._buffer.send_numbers()
         vectors = self._buffer.send_vectors() if numbers and len(selection.dump_candidates) else (None, {})
         audit = self._caches.close_step(batch, delivered=numbers is not None)
         if numbers is None:
@@ -387,7 +387,7 @@ class Recorder:
 
     def _final_audit(self, reqs: Iterable[str] | None) -> None:
         if (audit := self._caches.audit_before_free(reqs)) and self._is_recording:
-            numbers = self._buffer.numbers.send(spare=SPARE_BYTES) if audit.audited else None
+            numbers = self._buffer.send_numbers() if audit.audited else None
             self._sender.send(AuditMessage(self._step, audit, numbers))
 
     def _apply_feedback(self) -> None:

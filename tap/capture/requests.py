@@ -40,7 +40,11 @@ class RequestTable:
     def indices(self, reqs: list[str], index_of: Callable[[str], int]) -> Ints:
         """Those of a step's requests."""
         if self._batch is None or self._batch[0] != reqs:
-            self._batch = reqs, np.fromiter(map(index_of, reqs), np.int64, len(reqs))
+            try:
+                indices = np.fromiter(map(self.req_id_to_index.__getitem__, reqs), np.int64, len(reqs))
+            except KeyError:
+                indices = np.fromiter(map(index_of, reqs), np.int64, len(reqs))
+            self._batch = reqs, indices
         return self._batch[1]
 
     @property

@@ -58,7 +58,7 @@ class D2HRing:
         ring, self._arrived = torch.from_numpy(self.host.bytes), torch.from_numpy(self.host.arrived)
         self._sent = torch.zeros(1, dtype=torch.int64, device=device)
         self._room, self._ring_room = aligned(step_bytes), len(ring)
-        self._used = 0  # bytes of the device buffer
+        self.used = 0  # bytes of the device buffer
         self._written = self._read = 0  # ring offsets
         self._view = lru_cache(1024)(self._make_view)  # most steps are laid out like an earlier one
         self._copy = self._copier(ring)
@@ -69,23 +69,23 @@ class D2HRing:
         return lambda at, start, end: ring[at : at + end - start].copy_(source(start, end), non_blocking=self._is_async)
 
     def clear(self) -> None:
-        self._used = 0
+        self.used = 0
 
     def round_up(self) -> None:
         """After a tensor that grows from step to step, so that those after it seldom move and keep their views."""
-        self._used = min(aligned(self._used, _STRIDE), self._room)
+        self.used = min(aligned(self.used, _STRIDE), self._room)
 
     def reserve(self, shape: tuple[int, ...], dtype: torch.dtype, start: int | None = None) -> TensorSlot | None:
         """Room in the device buffer, or None when it is full. A step's first slot is at the buffer's start."""
-        slot = _slot(self._used if start is None else start, shape, dtype)
+        slot = _slot(self.used if start is None else start, shape, dtype)
         if (end := aligned(slot.end)) > self._room:
             return None
-        self._used = end
+        self.used = end
         return slot
 
     def claim(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[TensorSlot, Tensor]:
         """The same with a view on it, for what must not be left out."""
-        self._used, claimed = self._view(self._used, shape, dtype)
+        self.used, claimed = self._view(self.used, shape, dtype)
         return claimed
 
     def _make_view(
@@ -104,7 +104,7 @@ class D2HRing:
 
         It counts as full if less than `spare` bytes would be left.
         """
-        size = aligned((self._used if end is None else end) - start)
+        size = aligned((self.used if end is None else end) - start)
         offset, is_empty = self._written, self._read == self._written
         # A slice is never split. An empty ring starts again at its front, so that little of it is ever resident.
         if is_empty or offset % self._ring_room + size > self._ring_room:

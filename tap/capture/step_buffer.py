@@ -36,7 +36,7 @@ _MB = 1 << 20
 _BYTES_PER_TOKEN = 512  # its id, position, slots, counters and best logits, with room to spare
 _MOST_AUDIT_ROOM = 128 * _MB
 FINAL_AUDIT_BUDGETS = 8  # the final audit of a request's rows may read this many steps' audit budgets
-SPARE_BYTES = 8 * _MB  # of the ring, for the tokens of steps that no longer fit
+_SPARE_BYTES = 8 * _MB  # of the ring, for the tokens of steps that no longer fit
 MOST_TABLE_ENTRIES = 1 << 18  # of the device's block tables, in one step
 
 
@@ -88,7 +88,7 @@ class StepBuffer:
         step_bytes = per_checkpoint * len(checkpoints) + limits.max_num_tokens * _BYTES_PER_TOKEN + _MB
         step_bytes += 12 * RAW_TOP_LOGITS * limits.max_num_reqs * limits.decode_query_len
         step_bytes += self.audit_room + 4 * MOST_TABLE_ENTRIES
-        self.numbers = D2HRing(device, step_bytes, max(64 * _MB, 2 * step_bytes) + HELD_BYTES + SPARE_BYTES, shared)
+        self.numbers = D2HRing(device, step_bytes, max(64 * _MB, 2 * step_bytes) + HELD_BYTES + _SPARE_BYTES, shared)
         vector_bytes = 64 * _MB if settings.level == "light" else 256 * _MB
         self.vectors = D2HRing(device, vector_bytes, 2 * vector_bytes, shared)
         self._row_map = torch.zeros(ROW_MAP_HEAD + self._most_rows, 4, dtype=torch.int64, device=device)
@@ -96,7 +96,7 @@ class StepBuffer:
         self._kernels = kernels
         self._rows: dict[str, _Row] = {}
         self._plan: RowPlan | None = None  # the one that the device has
-        self._held_bytes = 0
+        self._held_bytes, self._was_full = 0, False
         self._step_rows = self._step_candidates = self._step_tokens = 0
 
     def begin(self, plan: RowPlan) -> TensorSlot:
@@ -111,8 +111,12 @@ class StepBuffer:
         self._step_rows, self._step_candidates = len(selection.rows), len(selection.dump_candidates)
         self.numbers.clear()
         slot, fingerprints = self.numbers.claim((len(selection.rows), len(self._checkpoints), RAW_WORDS), torch.int64)
-        fingerprints.zero_()  # so that a checkpoint that does not fire reads as not taken
+        self._clear(fingerprints)
         return slot
+
+    def _clear(self, fingerprints: Tensor) -> None:
+        """So that a checkpoint that does not fire reads as not taken."""
+        fingerprints.zero_()
 
     def begin_between_steps(self) -> None:
         """Starts a message that belongs to no step."""
@@ -232,6 +236,14 @@ class StepBuffer:
             )
             plan, scores = (torch.zeros(1, n, dtype=torch.float32, device=self._device) for n in (2, SCORE_WORDS))
             self._kernels.score_tokens(tensor, nowhere, plan, scores)
+
+    def send_numbers(self) -> RingSlice | None:
+        """None if the ring is full. The ledger starts again after each gap, so one long gap is better than many."""
+        room, size = len(self.numbers.host.bytes), self.numbers.used
+        spare = min(room // 2, room - 2 * size - HELD_BYTES) if self._was_full else _SPARE_BYTES
+        sent = self.numbers.send(spare=spare)
+        self._was_full = sent is None
+        return sent
 
     def send_vectors(self) -> tuple[RingSlice | None, dict[str, TensorSlot]]:
         """The dump candidates' vectors, for as many checkpoints as had room."""

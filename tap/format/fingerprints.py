@@ -28,6 +28,7 @@ CELL = np.dtype(
     [("hash", "<u8"), ("nonfinite", "<u4"), ("parts", "<u4"), ("norm", "<f4"), ("peak", "<f4"), ("sums", "<f4", SUMS)]
 )
 Cells = NDArray[Any]
+_CHUNK = 4096  # fingerprints, which stay in the processor's cache
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -50,12 +51,23 @@ def packed_length(size: int) -> int:
 
 
 def to_sketches(raw: NDArray[Any]) -> NDArray[Any]:
-    ratio = np.maximum(raw["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
     sketches = np.empty(raw.shape, SKETCH)
-    sketches["norm"] = np.minimum(raw["norm"].astype(np.float64) * raw["peak"], LARGEST)
-    sketches["peak"] = 1 / ratio
-    sketches["sums"] = np.rint(raw["sums"] * (UNITS_PER_NORM / ratio)[..., None]).clip(-32767, 32767)
+    for start in range(0, raw.size, _CHUNK):
+        own, out = (each.reshape(-1)[start : start + _CHUNK] for each in (raw, sketches))
+        ratio = np.maximum(own["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
+        out["norm"], out["peak"] = np.minimum(own["norm"].astype(np.float64) * own["peak"], LARGEST), 1 / ratio
+        sums = _whole_sums(own).copy().view("<f4")
+        sums *= (UNITS_PER_NORM / ratio).repeat(SUMS)
+        np.rint(sums, sums).clip(-32767, 32767, sums)
+        _whole_sums(out)[:] = sums.astype("<i2").view(_whole_sums(out).dtype)
     return sketches
+
+
+def _whole_sums(records: NDArray[Any]) -> NDArray[Any]:
+    """One element for each record's sums: numpy is slow on many short rows."""
+    assert records.dtype.fields
+    dtype, offset = records.dtype.fields["sums"][:2]
+    return records.getfield(np.dtype(f"V{dtype.itemsize}"), offset)
 
 
 @dataclass(frozen=True)

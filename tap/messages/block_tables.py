@@ -75,6 +75,8 @@ class BlockTables:
         self.holders, self.owners, self.columns = (
             {group: np.zeros(spec.num_blocks + 1, np.int32) for group, spec in specs.items()} for _ in range(3)
         )
+        arrays = self.blocks, self.num_blocks, self.holders, self.owners, self.columns
+        self._scalars: dict[int, list[Any]] = {group: [each[group].data for each in arrays] for group in specs}
 
     def release(self, req_index: int) -> None:
         del self.req_id_to_index[self.reqs[req_index]]
@@ -97,11 +99,12 @@ class BlockTables:
     def append_blocks(self, req_index: int, blocks: Blocks) -> None:
         for group, table in self.blocks.items():
             new, first = blocks[group], self.num_blocks[group].item(req_index)
-            end = self.num_blocks[group][req_index] = first + len(new)
+            cells, num_blocks, holders, owners, columns = self._scalars[group]
+            end = num_blocks[req_index] = first + len(new)
             if len(new) == 1:  # the usual case, for which arrays are slow
-                block = table[req_index, first] = new[0]
-                self.holders[group][block] = self.holders[group].item(block) + 1
-                self.owners[group][block], self.columns[group][block] = req_index, first
+                block = cells[req_index, first] = new[0]
+                holders[block] += 1
+                owners[block], columns[block] = req_index, first
             else:
                 ids = table[req_index, first:end] = np.array(new, np.int64)
                 np.add.at(self.holders[group], ids, _ONE)

@@ -31,13 +31,14 @@ class KVBlockLedger:
         columns: list[HashColumn],
         loads_blocks: bool,
         holders: Words,
+        hashes: Words,
         reported: Mapping[str, set[str]],
     ) -> None:
         """`holders` counts each block's live requests, in all groups of one pool. `reported` has kinds by request."""
         self._group, self._tables, self._columns, self._loads_blocks = group, tables, columns, loads_blocks
         self._spec = spec = tables.specs[group]
         self._block_size, blocks = spec.block_size, spec.num_blocks
-        self._hashes = np.zeros((blocks * self._block_size, len(columns)), np.int32)
+        self._hashes = hashes  # [slots, layers]
         # For each slot: its row's prefix key, position and weight version, the last step that wrote or re-checked it,
         # or 0 if nothing is known, and whether it was found changed.
         self._keys, self._positions = np.zeros(len(self._hashes), np.uint64), np.zeros(len(self._hashes), np.int32)

@@ -13,7 +13,7 @@ from tapreport.tap.messages.block_tables import BlockTables, BlockTableUpdates
 from tapreport.tap.messages.ring import Bytes
 from tapreport.tap.messages.step import Batch, StepMessage
 
-from .kv_blocks import KVBlockLedger
+from .kv_blocks import KVBlockLedger, Words
 from .spans import SpanWriter
 from .sparse_plans import short_plans
 from .states import StateLedger
@@ -22,14 +22,21 @@ from .states import StateLedger
 class Ledger:
     """It must see every step from the one that brought its layout. After a gap, make a new one."""
 
-    def __init__(self, layout: CacheLayout, header: Header) -> None:
+    def __init__(self, layout: CacheLayout, header: Header, hashes: dict[int, Words]) -> None:
+        """`hashes` has room for each group's, with any contents. What does not fit is replaced."""
         self._reported: dict[str, set[str]] = {}  # the kinds, by live request
         self._tables = tables = BlockTables(layout.specs, layout.max_num_reqs)
         arguments = {g: (g, tables, layout.columns[g], layout.loads_blocks) for g in layout.specs}
         blocks = max((spec.num_blocks for spec in layout.specs.values()), default=0)
         pool = np.zeros(blocks, np.int32)
+        for group, spec in layout.specs.items():
+            shape = spec.num_blocks * spec.block_size, len(layout.columns[group])
+            if not spec.recurrent and (group not in hashes or hashes[group].shape != shape):
+                hashes[group] = np.zeros(shape, np.int32)
         self._kv_blocks = {
-            group: KVBlockLedger(*arguments[group], pool if layout.shared_pool else pool.copy(), self._reported)
+            group: KVBlockLedger(
+                *arguments[group], pool if layout.shared_pool else pool.copy(), hashes[group], self._reported
+            )
             for group, spec in layout.specs.items()
             if not spec.recurrent
         }

@@ -9,6 +9,7 @@ from tapreport.tap.messages.errors import ErrorQueue
 from tapreport.tap.messages.ring import Bytes
 from tapreport.tap.messages.step import Batch, StepMessage
 
+from .kv_blocks import Words
 from .ledger import Ledger
 
 
@@ -16,6 +17,7 @@ class LedgerSync:
     def __init__(self, header: Header, errors: ErrorQueue) -> None:
         self._header, self._errors = header, errors
         self._ledger: Ledger | None = None
+        self._hashes: dict[int, Words] = {}  # a new ledger takes these over, as fresh memory is slow to fill
         self._step = 0
         self.needs_snapshot = False
 
@@ -27,7 +29,7 @@ class LedgerSync:
             return None
         ledger, self._ledger = self._ledger if step.step == self._step + 1 else None, None
         try:
-            ledger = Ledger(inputs.layout, self._header) if inputs.layout else ledger
+            ledger = Ledger(inputs.layout, self._header, self._hashes) if inputs.layout else ledger
             if ledger:
                 audit = ledger.on_step(step, batch, message, data, keys, prefix_keys)
                 self._ledger, self._step = ledger, step.step

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from fixtures.engines import Request
+from tests.writers import wait_for_writers
 
 pytestmark = pytest.mark.vllm
 
@@ -13,7 +14,7 @@ STEPS = 16
 REQUESTS = [Request(name, [5, 9, 200], {"max_tokens": STEPS}) for name in ("a", "b")]
 IN_ORDER = {"async_scheduling": False}
 TOOLS = """
-import errno, os, pathlib, resource, shutil, threading
+import os, pathlib, resource, shutil, signal
 from unittest.mock import patch
 from tapreport.tap.recorder import Recorder
 
@@ -24,12 +25,14 @@ Recorder.arm = lambda recorder, *args: recorders.append(recorder) or arm(recorde
 def drain():
     recorders[0].drain()
 
-def tap_file():
-    links = pathlib.Path("/proc/self/fd").iterdir()
-    return next(int(link.name) for link in links if link.resolve().parent == tap)
+def writer():
+    return recorders[0]._sender.link.process
 
-def refuse(code):
-    return patch("os.pwrite", side_effect=OSError(code, os.strerror(code)))
+def leave_room(size):
+    # The kernel cuts short a record that would make the file grow by more.
+    drain()
+    limit = -1 if size is None else (tap / "tap-rank0.jsonl").stat().st_size + size
+    resource.prlimit(writer().pid, resource.RLIMIT_FSIZE, (limit, -1))
 """
 
 
@@ -56,26 +59,20 @@ def lost(result, cause):
 
 
 def test_a_disk_that_is_full_for_a_while(serve):
-    fill = "drain(); file = tap_file(); disk = os.dup(file); os.dup2(os.open('/dev/full', os.O_WRONLY), file)"
-    result = serve({4: fill, 9: "drain(); os.dup2(disk, file)"})
-    assert (lost(result, "No space left"), result.json["steps"]["count"]) == (5, STEPS - 5)
+    result = serve({4: "leave_room(0)", 9: "leave_room(None)"})
+    assert (lost(result, "File too large"), result.json["steps"]["count"]) == (5, STEPS - 5)
+    assert "unusable_file" not in result.kinds
 
 
 def test_a_disk_that_stays_full(serve):
-    # The kernel cuts the next record short, with room left for little more than one note.
-    fill = "drain(); resource.setrlimit(resource.RLIMIT_FSIZE, (os.fstat(tap_file()).st_size + 500, -1))"
-    result = serve({4: fill})
+    result = serve({4: "leave_room(500)"})  # for little more than one note
     assert (lost(result, "File too large"), result.json["steps"]["count"]) == (STEPS - 4, 4)
 
 
-def test_a_disk_that_is_full_at_start_up(serve):
-    result = serve({3: "drain(); full.stop()"}, setup="full = refuse(errno.ENOSPC); full.start()")
-    assert (lost(result, "No space left"), result.json["steps"]["first"]) == (3, 4)
-
-
-def test_a_disk_that_turns_read_only(serve):
-    result = serve({4: "drain(); frozen = refuse(errno.EROFS); frozen.start()", 12: "drain(); frozen.stop()"})
-    assert (lost(result, "Read-only"), result.json["steps"]["count"]) == (8, STEPS - 8)
+def test_a_disk_without_room_for_a_note(serve):
+    result = serve({4: "leave_room(0)"})
+    assert (result.kinds, result.json["steps"]["count"]) == (["unusable_file"], 4)
+    assert "could not write to its disk" in result.out
 
 
 def test_a_deleted_folder(serve, tap, report):
@@ -85,18 +82,22 @@ def test_a_deleted_folder(serve, tap, report):
     assert tap.stat().st_mode & 0o777 == 0o700
 
 
-def test_a_stalled_writer(serve):
+def test_a_stalled_writer_loses_steps_and_no_twin(serve):
     stall = """
 drain()
-ring = recorders[0]._buffer.numbers
-ring._ring_room = int(3.5 * ring._used)  # or filling it would take thousands of steps
-ring.host = recorders[0]._sender._receiver._numbers = ring.host[: ring._ring_room]
-go = threading.Event()
-writer = recorders[0]._sender._receiver
-writer.handle = lambda message, handle=writer.handle: go.wait() and handle(message)
+writer().send_signal(signal.SIGSTOP)
+ring, send = recorders[0]._buffer.numbers, recorders[0]._buffer.numbers.send
+ring.send = lambda *part, spare=0: send(*part) if part else None  # filling it would take hours
 """
-    result = serve({4: stall, 12: "go.set(); drain()"})
+    result = serve({4: stall, 9: "writer().send_signal(signal.SIGCONT); ring.send = send; drain()"})
     assert (lost(result, "the ring was full"), result.json["steps"]["count"]) == (5, STEPS - 5)
+    assert result.rows["pairs"] == STEPS - 5 + 2  # and the prompt's other rows
+
+
+def test_a_writer_that_is_killed_is_replaced(serve):
+    result = serve({4: "drain(); writer().kill(); writer().wait()"})
+    assert (result.json["steps"]["count"], result.json["other_runs"]) == (STEPS, [])
+    assert "the writer's process died" in result.out
 
 
 def test_a_hook_that_throws(serve):
@@ -107,10 +108,11 @@ def test_a_hook_that_throws(serve):
 
 
 def test_kill_9_and_a_restart_into_the_same_folder(engines, record, tap, report):
-    kill = {7: "import os, time; time.sleep(1); os.kill(os.getpid(), 9)"}
+    kill = {7: "import os; os.kill(os.getpid(), 9)"}
     assert "died" in record("mistral", REQUESTS, engine=IN_ORDER, between=kill, check=False).error
+    wait_for_writers(tap)
     killed, before = report(tap), (tap / "tap-rank0.jsonl").read_bytes()
-    assert (killed.code, killed.json["steps"]["count"], killed.rows["pairs"]) == (0, 7, 9)
+    assert (killed.code, killed.kinds, killed.json["steps"]["count"], killed.rows["pairs"]) == (3, ["abrupt_end"], 7, 9)
 
     assert record("mistral", REQUESTS, engine=IN_ORDER).tokens == untapped(engines).tokens
     assert (tap / "tap-rank0.jsonl").read_bytes() == before
