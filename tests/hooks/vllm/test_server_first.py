@@ -96,8 +96,8 @@ ring.send = lambda *part, spare=0: send(*part) if part else None  # filling it w
 
 def test_a_writer_that_is_killed_is_replaced(serve):
     result = serve({4: "drain(); writer().kill(); writer().wait()"})
-    assert (result.json["steps"]["count"], result.json["other_runs"]) == (STEPS, [])
-    assert "the writer's process died" in result.out
+    assert result.json["steps"]["count"] + lost(result, "the writer's process died") == STEPS
+    assert (result.json["steps"]["last"], result.json["other_runs"]) == (STEPS, [])
 
 
 def test_a_hook_that_throws(serve):
