@@ -102,19 +102,20 @@ class Toy:
             is_prefilling=computed == 0,
             num_tokens_after_padding=len(spots),
         )
-        for name in NAMES:
-            recorder.record_checkpoint(name, tensors[name])
-        recorder.record_inputs(
-            input_ids=ints["tokens"],
-            positions=ints["positions"],
-            seq_lens=torch.tensor(computed + counts),
-            num_computed_tokens=torch.tensor(computed),
-        )
-        recorder.record_cache_writes({0: ints["slots0"]})
-        recorder.record_logits("logits", tensors["logits"][last])
-        recorder.record_processed_logits(tensors["logits"][last])
-        recorder.record_sampled(picks[:, None], torch.ones_like(picks))
-        recorder.end_step()
+        if recorder._open:  # or else it is switched off
+            for name in NAMES:
+                recorder.record_checkpoint(name, tensors[name])
+            recorder.record_inputs(
+                input_ids=ints["tokens"],
+                positions=ints["positions"],
+                seq_lens=torch.tensor(computed + counts),
+                num_computed_tokens=torch.tensor(computed),
+            )
+            recorder.record_cache_writes({0: ints["slots0"]})
+            recorder.record_logits("logits", tensors["logits"][last])
+            recorder.record_processed_logits(tensors["logits"][last])
+            recorder.record_sampled(picks[:, None], torch.ones_like(picks))
+            recorder.end_step()
         for req, pick in zip(reqs, picks.tolist(), strict=True):
             self.computed[req] = len(self.tokens[req])
             self.tokens[req].append(pick)

@@ -41,7 +41,10 @@ class Event:
 
 @dataclass
 class AuditCounts:
-    """Counts since the last record. A row is one token in one cache group, with all its layers."""
+    """Counts since the last record. A row is one token in one cache group, with all its layers.
+
+    A journal lists them in this order.
+    """
 
     written: Int = 0  # rows whose hashes were stored
     audited: Int = 0  # rows re-checked against those hashes

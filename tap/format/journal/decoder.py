@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tapreport.tap.format.audit import AuditRecord, Event
-from tapreport.tap.format.codec import decode, decode_between_steps
+from tapreport.tap.format.audit import AuditCounts, AuditRecord, CacheSpans, Event
+from tapreport.tap.format.codec import decode
 from tapreport.tap.format.digests import RankDigest
 from tapreport.tap.format.fingerprints import Fingerprints, unpack
 from tapreport.tap.format.records import AdapterSlots, JournalEntry, NewRequest, Samples, Step
@@ -37,6 +37,9 @@ class _Line(msgspec.Struct):
     found: list[Event] = []
     untaken: list[Int] = []
     dump: str | None = None
+    audit: list[Int] | None = None
+    events: list[Event] = []
+    spans: list[CacheSpans] = []
 
 
 class JournalDecoder:
@@ -74,7 +77,10 @@ class JournalDecoder:
 
         model.code(coder, line.gap is not None, self._loaded is not None)
         reqs = list(map(model.names.__getitem__, columns["order"].tolist()))
-        row_hashes, audit = unpack_ints(line.row_hashes), decode_between_steps(fields)
+        row_hashes, audit = unpack_ints(line.row_hashes), None
+        if line.audit is not None:  # a later release may add counts
+            counts = AuditCounts(*line.audit[: len(AuditCounts.__match_args__)])
+            audit = AuditRecord(digest.step, counts, line.events, line.spans)
         if not len(reqs) == len(row_hashes) == len(digest.checks):
             raise ValueError("its digests do not match its batch")
         if not all(0 <= column < self._checkpoints for column in line.untaken):
@@ -102,7 +108,7 @@ class JournalDecoder:
             fingerprints=self._none,
             samples=_samples(line, columns),
             dump=line.dump,
-            audit=audit if isinstance(audit, AuditRecord) else None,
+            audit=audit,
             adapters=adapters,
             found=line.found or None,
             journal=JournalEntry(digest, row_hashes, line.untaken),

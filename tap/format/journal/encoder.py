@@ -59,7 +59,10 @@ class JournalEncoder:
             "dump": step.dump,
         }
         fields |= {name: value for name, value in events.items() if value}
-        line = digest.to_json() | {KEY: fields} | (step.audit.to_json() if step.audit else {})
+        if step.audit:
+            fields["audit"] = list(vars(step.audit.counts).values())
+            fields |= {name: items for name in ("events", "spans") if (items := getattr(step.audit, name))}
+        line = digest.to_json() | {KEY: fields}
         return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
 
     def _requests(self, step: Step, fields: dict[str, Any]) -> NDArray[Any]:
