@@ -19,7 +19,8 @@ from tapreport.analyze.result.result import Result
 if TYPE_CHECKING:
     from tapreport.tap.control import Answer, ControlFile
 
-_WAIT_SECONDS = 10.0
+_SEGMENTS = "tap-rank*.jsonl"
+_LEAST_WAIT_SECONDS, _WAIT_SECONDS = 0.3, 10.0
 _WAIT_WITHOUT_LOCKS = 2.0  # a network's file system may not show another host's
 _EPILOG = (
     "Example: tapreport set vllm-tap --level light\n\n"
@@ -46,9 +47,9 @@ def set_command(
     if (level, req, vectors, flush) == (None, None, None, False):
         raise InputError("give --level, --req, --vectors or --flush")
     change = SettingsChange(secrets.token_hex(8), level, req, vectors, flush)
-    if not (files := list(folder.glob("tap-rank*.jsonl"))):
+    if not any(folder.glob(_SEGMENTS)):
         raise InputError(f"no server records to {folder}: give its VLLM_TAP_DIR. Only a server with the tap on listens")
-    control, writers = ControlFile(folder), sum(map(_is_being_written, files))
+    control = ControlFile(folder)
     try:
         Settings().changed(change)
         control.append(change)
@@ -56,7 +57,8 @@ def set_command(
         raise InputError(str(error)) from None
     except OSError as error:
         raise InputError(f"cannot write {control.path}: {error.strerror}") from None
-    if not (answers := _wait(control, change.id, writers)) and not writers:
+    answers, writers = _wait(control, change.id)
+    if not answers and not writers:
         raise InputError(f"no running server records to {folder}. One that starts later takes its own variables")
     finish(_result(answers, writers, flush), as_json)
 
@@ -71,15 +73,19 @@ def _is_being_written(path: Path) -> bool:
     return False
 
 
-def _wait(control: "ControlFile", change: str, writers: int) -> "list[Answer]":
+def _wait(control: "ControlFile", change: str) -> "tuple[list[Answer], int]":
+    """The answers, and how many writers there are. They are counted again and again, as a roll can hide one."""
     from tapreport.tap.control import Answer
 
-    answers: list[Answer] = []
-    deadline = time.monotonic() + (_WAIT_SECONDS if writers else _WAIT_WITHOUT_LOCKS)
-    while time.monotonic() < deadline and not 0 < writers <= len(answers):
-        time.sleep(0.02)
+    answers, start = list[Answer](), time.monotonic()
+    while True:
+        time.sleep(_LEAST_WAIT_SECONDS)
         answers += [each for each in control.read() if isinstance(each, Answer) and each.applied == change]
-    return sorted(answers, key=lambda answer: (answer.run, answer.rank))
+        writers = sum(map(_is_being_written, control.path.parent.glob(_SEGMENTS)))
+        if 0 < writers <= len(answers) or time.monotonic() - start > (
+            _WAIT_SECONDS if writers else _WAIT_WITHOUT_LOCKS
+        ):
+            return sorted(answers, key=lambda answer: (answer.run, answer.rank)), writers
 
 
 def _result(answers: "list[Answer]", writers: int, flush: bool) -> Result:
