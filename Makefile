@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-engines test-others test-fast test-versions lint bench bench-recorder bench-report bench-weights noise
+.PHONY: demo test test-engines test-others test-fast test-versions lint bench bench-recorder bench-load bench-report bench-weights noise
 
 demo: $(VENV)/.vllm
 	$(BIN)/python -m fixtures.demo
@@ -35,10 +35,13 @@ lint: $(VENV)/.base
 	mkdir -p build/types && ln -sfn ../.. build/types/tapreport
 	$(BIN)/mypy --strict -p tapreport.tap -p tapreport.hooks -p tapreport.analyze -p fixtures -p bench
 
-bench: bench-recorder bench-report bench-weights
+bench: bench-recorder bench-load bench-report bench-weights
 
 bench-recorder: $(VENV)/.rivals
 	$(BIN)/python -m bench.recorder --msprobe $(VENV)/msprobe
+
+bench-load: $(VENV)/.base
+	$(BIN)/python -m bench.load
 
 # BASELINE is a folder with the glm53 recorder's scripts. Without it there are times, and no ratios.
 bench-report: $(VENV)/.base
