@@ -102,6 +102,7 @@ class Recorder:
         self._scores = ScorePlanner(self._buffer, limits.max_num_reqs)
         self._sender = Sender(self._buffer.numbers, self._buffer.vectors, log)
         self._open: _OpenStep | None = None
+        self._crashed: set[str] = set()  # live requests
         self._step = self._weight_version = 0
 
     # Starting and stopping
@@ -158,12 +159,17 @@ class Recorder:
         self._sender.record_error(self._step, lost, error)
 
     def engine_failed(self, error: Exception) -> None:
-        """The step's buffers are half written, so only its batch and the error are kept."""
+        """The step's buffers are half written, so only its batch and the error are kept.
+
+        An engine may have queued further steps, which find the live requests half updated. So nothing is recorded
+        until those have ended.
+        """
         self._open = None
         if self._is_recording:
             if self._requests.has_news:  # it failed before `record_batch`
                 self._send_requests(None)
             self._sender.send(EndMessage(self._step, error_text(error)))
+        self._crashed = set(self._requests.req_id_to_index)
 
     # Requests and their blocks
 
@@ -187,6 +193,7 @@ class Recorder:
         for req in reqs:
             self._caches.release(req)
             self._requests.finish(req)
+            self._crashed.discard(req)
         if reqs and not self._requests.req_id_to_index:  # an engine that is killed now cuts nobody off
             self._sender.send(BatchMessage(self._step, self._requests.take_finished(), [], None, 0))
 
@@ -360,7 +367,7 @@ class Recorder:
 
     @property
     def _is_recording(self) -> bool:
-        return self._settings.output != "off" and self._sender.is_armed
+        return self._settings.output != "off" and self._sender.is_armed and not self._crashed
 
     @property
     def _current(self) -> _OpenStep:

@@ -6,6 +6,7 @@ import pytest
 
 from bench.noise.recordings import LEVELS, thin_to_light
 from bench.noise.setups import AGAINST, Setup
+from bench.noise.verdicts import alerted
 from fixtures.engines import Request
 
 pytestmark = pytest.mark.vllm
@@ -30,6 +31,13 @@ def test_healthy_traffic_raises_no_alarm(setup, way):
 def test_no_fault_that_changes_the_output_is_clean(setup, way):
     damage = setup.damage("damaged", *way)
     assert (damage.clean, len(damage.misplaced) <= 1, damage.placed >= 4) == ([], True, True)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_writer_raises_an_alert_only_for_a_victim(setup, level):
+    healthy, damaged = (alerted(setup.recordings.tap(side, level)) for side in ("healthy", "damaged"))
+    assert (healthy, len(damaged) > 0) == ([], True)
+    assert all(any(name.startswith("victim") for name in twins) for twins in damaged)
 
 
 def test_a_thinned_deep_tap_stands_for_a_light_one(record, report, tmp_path):

@@ -14,6 +14,7 @@ from fixtures.engines import Engines
 from .margins import watching
 from .recordings import LEVELS
 from .setups import AGAINST, DTYPES, MODELS, Setup
+from .verdicts import alerted
 
 _PROMPTS = 150
 _COLUMNS = (
@@ -57,6 +58,10 @@ def _measure(setup: Setup, name: str) -> tuple[dict[str, float], bool]:
     with watching() as margins:
         healthy = {way: setup.outcome("healthy", *way) for way in product(LEVELS, AGAINST)}
     met = True
+    for level in LEVELS:
+        if false_alerts := alerted(setup.recordings.tap("healthy", level)):
+            print(f"{name}, {level}: false alerts for {false_alerts}", file=sys.stderr)
+            met = False
     for way, outcome in healthy.items():
         damage, smallest = setup.damage("damaged", *way), setup.smallest_seen(*way)
         alarms = outcome.count("fault"), outcome.count("note")

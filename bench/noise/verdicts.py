@@ -13,9 +13,15 @@ from tapreport.analyze.diff.align import Alignment
 from tapreport.analyze.diff.comparison import RunComparison
 from tapreport.analyze.diff.judge import Diff
 from tapreport.analyze.diff.recording import Recording, Source
+from tapreport.analyze.reader.runs import open_tap
+from tapreport.analyze.reader.stream import RankStream
 from tapreport.analyze.reference.judge import reference_gap
 from tapreport.analyze.result.finding import Finding, by_severity
+from tapreport.tap.format.records import Step
 from tapreport.tap.format.roles import layer_in_name
+from tapreport.tap.format.step_range import StepRange
+from tapreport.tap.messages.step import RowSelection
+from tapreport.tap.writer.twin_splits import TwinSplits
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,16 @@ def against_twins(tap: Path) -> Outcome:
     for finding in (finding for finding in result.findings if finding.decides):
         found[max(map(name_of, (finding.req, finding.other_req)), key=lambda name: "victim" in name)].append(finding)
     return Outcome(found, next(check.rows for check in result.checks if check.name == "pairs"))
+
+
+def alerted(tap: Path) -> list[set[str]]:
+    """The twins for which the writer prints an alert. It judges each step alone, and at `guard` nothing else does."""
+    run, none = open_tap(tap).runs[-1], np.zeros(0, np.int64)
+    assert run.header
+    splits, selection = TwinSplits(run.header), RowSelection(none, none, none > 0)
+    steps: RankStream[Step] = RankStream(run.segments[0], StepRange())
+    events = [event for step, _ in steps for event in splits.on_step(step, selection).events]
+    return [{name_of(event.req), name_of(event.other_req)} for event in events]
 
 
 def against(

@@ -105,6 +105,19 @@ llm.llm_engine.model_executor.driver_worker.model_runner.model.{method} = crash
     assert (culprit.code, culprit.json["tokens"][0]["prompt"]) == (3, [111, 112, 113, 114])
 
 
+def test_the_steps_that_were_queued_behind_a_crash_blame_nobody(record, tap, report):
+    plant = """
+model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+def crash(*args, **kwargs):
+    del model.compute_logits
+    raise RuntimeError("out of memory")
+model.compute_logits = crash
+"""
+    requests = [Request("bystander", [5, 9, 200]), Request("culprit", [111, 112, 113, 114], after=4)]
+    assert record("mistral", requests, engine={"async_scheduling": True}, between={4: plant}, check=False).error
+    assert (report(tap).code, report(tap).kinds) == (3, ["abrupt_end"])
+
+
 def test_set_changes_a_running_server_with_no_alarm(record, tap, report):
     def change(*flags):
         command = ["-m", "tapreport.analyze", "set", str(tap), *flags]
