@@ -35,7 +35,9 @@ class FrozenRows:
             not alone or header.sizes.tp == 1 or c.layout == REPLICATED or c.role == roles.KV
             for c in header.checkpoints
         ]
-        self._judged = np.array([not c.discrete for c in header.checkpoints], bool) & whole  # ids may well repeat
+        self._judged = np.array([not c.discrete for c in header.checkpoints], bool) & np.array(
+            whole, bool
+        )  # ids may well repeat
         self._last = RequestRows(np.zeros(len(header.checkpoints) + 1, np.uint64))  # hashes, then the token plus 1
         self._streaks: dict[str, dict[int, _Streak]] = {}
         self.compared = np.zeros(0, np.int64)  # the requests of the last step that had a row before, by their place

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 from msgspec import Struct, field
 
 from tapreport.tap.format.records import ErrorRecord, Header
@@ -93,7 +94,7 @@ def _plain(value: Any) -> Any:
         return value.item()
     if isinstance(value, Path):
         return bytes(value)
-    raise TypeError(f"a {type(value).__name__} cannot be sent to the writer")
+    return orjson.loads(orjson.dumps(value))  # such as a subclass of str, which msgspec refuses
 
 
 def _typed(kind: type, value: Any) -> Any:

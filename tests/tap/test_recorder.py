@@ -145,3 +145,12 @@ def test_steps_without_any_fingerprint(tap, report):
     result = report(record(tap, req="nobody"))
     assert (result.findings, result.rows) == ([], {"counters": 29, "positions": 29, "fed": 29, "sampler": 24})
     assert "left 29 rows without fingerprints" in result.unchecked
+
+
+def test_values_of_a_subclass_reach_the_writer(tap):
+    class Revision(str):  # as the hub's library has one
+        pass
+
+    Toy(tap, header(engine={"revision": Revision("main")}), own_process=True).run([Ask(Revision("a"))])
+    head, first, *_ = lines(tap / "tap-rank0.jsonl")
+    assert (head["engine"], first["reqs"]) == ({"revision": "main"}, ["a"])

@@ -72,6 +72,8 @@ def test_lost_steps_raise_no_alarm_and_the_ledger_recovers(record, tap, report, 
     module, owner, method = broken.rsplit(".", 2)
     setup = f"""
 import itertools
+from tapreport.tap import recorder
+recorder.CAN_SHARE = False  # so that the writer runs in this process
 from tapreport.tap.{module} import {owner} as owner
 calls, sound = itertools.count(1), owner.{method}
 owner.{method} = lambda *args: 1 / 0 if next(calls) in (3, 4) else sound(*args)

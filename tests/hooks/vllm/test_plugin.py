@@ -64,11 +64,12 @@ def test_an_unsupported_version_is_said(record, tap, report):
     [
         ("tapreport.tap.capture.step_buffer.geometry_of_rows", "a checkpoint"),
         ("tapreport.tap.capture.step_buffer.StepBuffer.begin", "the whole step"),
-        ("tapreport.tap.writer.writer.assemble", "the whole step"),
+        ("tapreport.tap.writer.inspector.assemble", "the whole step"),
     ],
 )
 def test_an_error_in_the_tap_never_reaches_the_server(engines, record, tap, report, target, lost):
     setup = f"from unittest.mock import patch; patch({target!r}, side_effect=MemoryError('planted')).start()"
+    setup += "; patch('tapreport.tap.recorder.CAN_SHARE', False).start()" * (".writer." in target)  # in this process
     broken, off = record("llama", REQUESTS, "deep", setup=setup), engines.run("llama", REQUESTS)
     assert (broken.tokens, broken.logprobs) == (off.tokens, off.logprobs)
     result = report(tap)
@@ -82,4 +83,4 @@ def test_the_steps_before_an_engine_crash_are_kept(record, tap, report):
     assert "planted crash" in record("llama", REQUESTS, faults=[Fault("crash", step=4)], check=False).error
     result = report(tap)
     assert (result.code, result.json["steps"]["last"], *result.first("step")) == (3, 3, 4)
-    assert "the engine crashed: RuntimeError: planted crash" in result.findings[0]["message"]
+    assert "engine raised RuntimeError: planted crash" in result.findings[0]["message"]

@@ -11,13 +11,13 @@ pytestmark = pytest.mark.vllm
 
 def test_a_tap_whose_budget_removed_its_oldest_steps(record, tap, report):
     asked = [Request(f"r{n:02}", ids(n, 20), {"max_tokens": 6, "logprobs": None}, after=3 * n) for n in range(16)]
-    record("mistral", asked, "deep", {"VLLM_TAP_MAX_MB": "0.5", "VLLM_TAP_VECTORS": "off"})
+    record("mistral", asked, "deep", {"VLLM_TAP_MAX_MB": "0.15", "VLLM_TAP_VECTORS": "off"})
     result = report(tap)
     assert (result.code, result.json["steps"]["first"] > 1) == (0, True)
     assert "VLLM_TAP_MAX_MB removed steps 1" in result.unchecked
     assert [report(tap, "--req", name).code for name in ("r15", "r00")] == [0, 2]
 
-    sorted(tap.glob("*.jsonl"))[1].unlink()  # which is not the budget's doing
+    sorted(tap.glob("*.jsonl"))[-2].unlink()  # which is not the budget's doing
     assert report(tap).code == 3
 
 
