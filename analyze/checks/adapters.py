@@ -23,7 +23,7 @@ class AdapterCheck(Check[Step]):
         if group.first_rank.adapters:
             self.rows += self.context.wanted_tokens(group.first_rank)
         for event, ranks in found.values():
-            if self.context.req in event.req and self._reported.is_new(event.req):
+            if self.context.selects(event.req) and self._reported.is_new(event.req):
                 self.report(_explain(event, ranks))
 
     def coverage(self) -> list[Coverage]:

@@ -1,6 +1,6 @@
 """What every check is given, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from typing import Any, Generic, TypeVar
@@ -32,6 +32,8 @@ class Context(Generic[R]):
     all_pairs: bool = False
     heat: HeatMap | None = None  # with `--html`: a check that measures rows draws on it, in `order`
     other_runs: Sequence[Run] = ()
+    among: Container[str] | None = None  # the requests that a search found
+    is_live: bool = False  # the run is still being written, so `Check.finish` is called each time that it pauses
 
     @cached_property
     def order(self) -> CheckpointOrder:
@@ -48,16 +50,32 @@ class Context(Generic[R]):
             taken = [self.order.spread(rank, step.fingerprints.hashes[row] != 0, False) for rank, step in steps.items()]
             self.heat.add_identical(pos, reduce(np.logical_or, taken))
 
+    @cached_property
+    def chooses(self) -> bool:
+        """Whether some requests are left out."""
+        return bool(self.req) or self.among is not None
+
+    def selects(self, req: str) -> bool:
+        return self.req in req and (self.among is None or req in self.among)
+
     def wanted(self, step: Step) -> Flags:
-        """For each of the step's requests, whether `--req` selects it."""
-        return np.array([self.req in req for req in step.reqs], bool) if self.req else _all(len(step.reqs))
+        """For each of the step's requests, whether it is selected."""
+        if not self.chooses:
+            return _all(len(step.reqs))
+        if self._last_wanted.get("reqs") != step.reqs:  # every check asks, and the next step mostly has the same
+            self._last_wanted.update(reqs=step.reqs[:], flags=np.array(list(map(self.selects, step.reqs)), bool))
+        return np.asarray(self._last_wanted["flags"])
+
+    @cached_property
+    def _last_wanted(self) -> dict[str, Any]:
+        return {}
 
     def wanted_tokens(self, step: Step) -> int:
-        return int(step.counts[self.wanted(step)].sum()) if self.req else len(step.tokens)
+        return int(step.counts[self.wanted(step)].sum()) if self.chooses else len(step.tokens)
 
     def wanted_rows(self, step: Step) -> int:
-        """How many of the rows that have fingerprints `--req` selects."""
-        return int(self.wanted(step)[step.row_to_req].sum()) if self.req else len(step.rows)
+        """How many of the rows that have fingerprints are selected."""
+        return int(self.wanted(step)[step.row_to_req].sum()) if self.chooses else len(step.rows)
 
 
 @lru_cache(1024)
@@ -87,6 +105,9 @@ class Check(Generic[R]):
 
     def report(self, finding: Finding, checkpoint_index: int | None = None, after: str | None = None) -> None:
         """The last two arguments order it within its step: see `order_in_step`."""
+        named = [req for req in (finding.req, finding.other_req, *(finding.victims or ())) if req]
+        if self.context.among is not None and finding.req and not any(map(self.context.selects, named)):
+            return
         if finding.severity == "fault" and not finding.next:
             finding = replace(finding, next=advice_for(finding.kind, self.context.engine))
         self.context.store.add_finding(finding, checkpoint_index, after)
@@ -107,7 +128,7 @@ class Check(Generic[R]):
         """Sees that the rank's engine crashed or was killed, after its last step."""
 
     def finish(self) -> None:
-        """Called once, when every replica has been read."""
+        """Called when every replica has been read. More steps may follow only if the context `is_live`."""
 
     def caveat(self) -> str | None:
         """What the headline must say even of a clean run."""

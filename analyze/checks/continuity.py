@@ -1,5 +1,7 @@
 """Each step of a request continues its last: at the next position, with the sampled token or the prompt's."""
 
+from itertools import compress
+
 from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage
 from tapreport.analyze.result.phrases import count
@@ -33,9 +35,10 @@ class _ChainCheck(Check[Step]):
         self._reported.update(group)
         step = group.first_rank
         for event in self._advance(group):
-            if self.context.req in event.req and self._reported.is_new(event.req):
+            if self.context.selects(event.req) and self._reported.is_new(event.req):
                 self._explain(event, step, next(iter(group.records)))
-        self.rows += sum(n for req, n in zip(step.reqs, self._chain.judged, strict=True) if self.context.req in req)
+        judged = self._chain.judged
+        self.rows += sum(compress(judged, self.context.wanted(step).tolist()) if self.context.chooses else judged)
 
     def _explain(self, event: Event, step: Step, rank: int) -> None:
         raise NotImplementedError

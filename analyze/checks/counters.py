@@ -23,7 +23,7 @@ class CounterCheck(Check[Step]):
         for step, ranks in batches(group):
             rows = max(rows, self.context.wanted_tokens(step))
             for event in counter_events(step, self._speculative):
-                if self.context.req in event.req:
+                if self.context.selects(event.req):
                     found.setdefault(event.req, (event, []))[1].extend(ranks)
         self.rows += rows
         for event, ranks in found.values():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tapreport.analyze.reader.reply import Reply
+from tapreport.analyze.reader.time_window import TimeWindow
 from tapreport.tap.format.step_range import StepRange
 
 
@@ -15,3 +16,5 @@ class Query:
     tokenizer: str | None = None
     charts: bool = False
     reply: Reply | None = None
+    text: str = ""
+    window: TimeWindow = TimeWindow()  # noqa: RUF009 (it is frozen)

@@ -35,10 +35,10 @@ class ResponseCheck:
 
     def run(self) -> list[Coverage]:
         """Adds its findings to the store."""
-        reqs = sorted(self._store.requests(self._reply.id), key=self._choice_order)
+        reqs = sorted(self._store.requests.ids(self._reply.id), key=self._choice_order)
         for index, choice in sorted(self._reply.choices.items()):
             nth = 0 if len(reqs) == len(self._reply.choices) == 1 else index
-            timeline = self._store.timeline(reqs[nth]) if 0 <= nth < len(reqs) else None
+            timeline = self._store.requests.timeline(reqs[nth]) if 0 <= nth < len(reqs) else None
             if timeline and (tokens := _whole_output(timeline)):
                 self._check(choice, timeline, tokens)
             else:

@@ -53,7 +53,7 @@ class SamplerCheck(Check[Step]):
                 self._count(step, step.samples)
                 counted = True
             for event in sampler_events(step):
-                if self.context.req in event.req:
+                if self.context.selects(event.req):
                     found.setdefault((event.kind, event.req, event.pos), (event, {}))[1].update(dict.fromkeys(ranks))
         for event, on_ranks in found.values():
             # A wrong setting shows in every step, and each wrong token is news.

@@ -65,7 +65,7 @@ class SeedCheck(Check[Step]):
             other, when, theirs = self._db.execute(
                 "SELECT req, step, token FROM seeded WHERE id = ?", (key,)
             ).fetchone()
-            if self.context.req not in req and self.context.req not in other:
+            if not (self.context.selects(req) or self.context.selects(other)):
                 continue
             self.rows += 1
             if token != theirs:

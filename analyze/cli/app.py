@@ -26,6 +26,7 @@ from .resources import shortage
 
 COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+_REDACTED_ERROR = "it could not finish. The cause may name a path or a request, so run it without --redact to see it"
 _HELP = (
     "Says which step, rank, request and layer of a recorded vLLM run went wrong first.\n\n"
     "Start the server with VLLM_TAP=1, reproduce, then run `tapreport vllm-tap`, which is short for "
@@ -80,11 +81,11 @@ def main(argv: list[str] | None = None) -> None:
             guard_standard_streams()
         _run(args)
     except InputError as error:
-        _fail(str(error), "--json" in args)
+        _fail(str(error), error.redacted, args)
     except Exception as error:  # Python's own exit code for this is 1, which would read as a fault
-        if (message := shortage(error)) is None:
+        if (message := shortage(error)) is None and "--redact" not in args:
             traceback.print_exc()
-        _fail(message or f"could not finish: {type(error).__name__}: {error}", "--json" in args)
+        _fail(message or f"could not finish: {type(error).__name__}: {error}", None, args)
 
 
 def _run(args: list[str]) -> None:
@@ -114,9 +115,11 @@ def _refuse_misspelling(word: str) -> None:
         raise InputError(f"{word} does not exist, as a folder or as a command: did you mean `tapreport {close[0]}`?")
 
 
-def _fail(message: str, as_json: bool) -> None:
+def _fail(message: str, redacted: str | None, args: list[str]) -> None:
+    if "--redact" in args:
+        message = redacted or _REDACTED_ERROR
     print(f"tapreport: {printable(message)}", file=sys.stderr)
-    if as_json:
+    if "--json" in args:
         with suppress(InputError):
             write_json(Result([], [], fields={"error": printable(message)}))
     sys.exit(BAD_INPUT)

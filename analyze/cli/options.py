@@ -9,11 +9,14 @@ from tapreport.analyze.result.errors import InputError
 from tapreport.tap.format.step_range import StepRange
 
 if TYPE_CHECKING:
-    from tapreport.analyze.checks.run import CheckedFormat
+    from tapreport.analyze.checks.formats import CheckedFormat
 
 EXIT_CODES = "Exit codes: 0 clean, 1 fault, 2 bad usage or unreadable input, 3 inconclusive."
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Redact = Annotated[
+    bool, typer.Option("--redact", help="Show no token, text, request id, path or host, as for a bug report.")
+]
 
 
 def _page_path(path: Path | None) -> Path | None:
@@ -24,7 +27,7 @@ def _page_path(path: Path | None) -> Path | None:
         raise InputError(f"--html {path} is a folder: name a file, such as report.html")
     if not path.parent.is_dir():
         raise InputError(f"--html {path}: the folder {path.parent} does not exist")
-    if path.suffix in (".jsonl", ".gz", ".pt") and path.exists():
+    if path.suffix in (".jsonl", ".gz", ".pt", ".zip", ".tar", ".tgz") and path.exists():
         raise InputError(f"--html {path} would overwrite a recording: name a file such as report.html")
     return path
 

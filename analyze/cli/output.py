@@ -13,8 +13,12 @@ from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.result import Result
 
 
-def finish(result: Result, as_json: bool, html: Path | None = None) -> NoReturn:
+def finish(result: Result, as_json: bool, html: Path | None = None, redact: bool = False) -> NoReturn:
     """Each renderer is imported only if it is used."""
+    if redact:
+        from tapreport.analyze.result.redaction import redacted
+
+        result = redacted(result)
     if html:
         from tapreport.analyze.render.html import write_html
 

@@ -1,5 +1,6 @@
 """Pairs rows across runs that know one LoRA adapter by different identities, as a trainer and a server do."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import count, listed
 from tapreport.tap.format.prefix_keys import with_adapter
+from tapreport.tap.format.records import NewRequest
+from tapreport.tap.format.types import Hashes
 
 from .comparison import RunComparison
 from .recording import Recording
@@ -18,15 +21,16 @@ def match_adapters(good: Recording, bad: Recording) -> None:
 
     An adapter that only one run has is taken for the other's of the same name, or for whatever a trainer had.
     """
-    sides = good, bad
-    known = [{each.adapter_hash or each.adapter for each in side.requests.values()} for side in sides]
-    has_trainer = any(side.header.engine_name == "transformers" for side in sides)
-    for side, others in zip(sides, known[::-1], strict=True):
-        for number, request in enumerate(map(side.requests.get, side.reqs)):
-            if request and request.adapter and (request.adapter_hash or request.adapter) not in others:
-                rows = np.flatnonzero(side.rows["req"] == number)
-                name = None if has_trainer else request.adapter.partition(":")[0]
-                side.rows["key"][rows] = with_adapter(side.rows["key"][rows], request, name)
+    has_trainer = any(side.header.engine_name == "transformers" for side in (good, bad))
+
+    def rekey(known: set[str | None], keys: Hashes, request: NewRequest) -> Hashes:
+        if (request.adapter_hash or request.adapter) in known:
+            return keys
+        return with_adapter(keys, request, None if has_trainer else str(request.adapter).partition(":")[0])
+
+    for side, other in ((good, bad), (bad, good)):
+        if side.adapters - other.adapters - {None}:
+            side.rekey = partial(rekey, other.adapters)
 
 
 def adapter_notes(comparison: RunComparison) -> list[Finding]:
@@ -37,7 +41,9 @@ def adapter_notes(comparison: RunComparison) -> list[Finding]:
         names = trainer.header.engine.get("adapters")
         if not isinstance(names, list) or engine.header.engine_name == "transformers":
             continue
-        bare = np.array([not getattr(engine.requests.get(req), "adapter", True) for req in engine.reqs])[rows["req"]]
+        bare = np.array([not getattr(engine.requests.get(req), "adapter", True) for req in engine.reqs], bool)[
+            rows["req"]
+        ]
         if bare.any():
             requests = count(len(np.unique(rows["req"][bare])), "request")
             message = (

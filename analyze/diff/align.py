@@ -55,11 +55,8 @@ class Alignment:
 
     def cells(self, pairs: slice | Ints, indices: slice = slice(None)) -> tuple[Cells, Cells]:
         """The good run's and the bad run's, [pairs, checkpoints]."""
-        good, bad = (
-            side.cells[rows[pairs, None], [side.shard_map.indices[each.name] for each in self.checkpoints[indices]]]
-            for side, rows in ((self.good, self.good_rows), (self.bad, self.bad_rows))
-        )
-        return good, bad
+        names = [each.name for each in self.checkpoints[indices]]
+        return self.good.cells(self.good_rows[pairs], names), self.bad.cells(self.bad_rows[pairs], names)
 
 
 def partners_in(good: Recording, rows: Rows) -> Ints:

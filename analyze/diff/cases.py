@@ -13,7 +13,7 @@ from .comparison import RunComparison
 from .patterns import Case, Others, Pattern, Side, borrowed, explain
 
 _MOST_ROWS = 16
-_MOST_OTHERS = 1 << 16  # from each run, the nearest in time
+_REACH = 1 << 15  # rows before and after, in each run, that a row may have been taken from
 
 
 def pattern_of(comparison: RunComparison, divergence: Divergence) -> tuple[Pattern | None, bool]:
@@ -65,27 +65,27 @@ def _from_dumps(comparison: RunComparison, checkpoint_index: int, chosen: Ints) 
 def _others(comparison: RunComparison, checkpoint_index: int, pair: int) -> Others:
     """The good run's rows with other prefixes, and those of the bad run that it lacks, such as a neighbour's."""
     pairs, name = comparison.pairs, comparison.pairs.checkpoints[checkpoint_index].name
-    good, bad = pairs.good, pairs.bad
-    unpaired = np.flatnonzero(
-        ~np.isin(bad.rows["key"], good.rows["key"]) & (bad.rows["req"] != pairs.rows["req"][pair])
-    )
-    own = _nearest(np.flatnonzero(good.rows["key"] != pairs.rows["key"][pair]), pairs.good_rows[pair])
-    foreign = _nearest(unpaired, pairs.bad_rows[pair])
+    good, bad = pairs.good.around(pairs.good_rows[pair], _REACH), pairs.bad.around(pairs.bad_rows[pair], _REACH)
+    is_own = np.array([req == pairs.bad.req_of(pairs.bad_rows[pair]) for req in bad.reqs])[bad.rows["req"]]
+    unpaired = np.flatnonzero(~np.isin(bad.rows["key"], good.rows["key"]) & ~is_own)
+    others = np.flatnonzero(good.rows["key"] != pairs.rows["key"][pair])
+    own = _nearest(others, pairs.good.numbers[pairs.good_rows[pair]] - good.numbers[0])
+    foreign = _nearest(unpaired, pairs.bad.numbers[pairs.bad_rows[pair]] - bad.numbers[0])
 
     def where(at: int) -> tuple[str, int]:
         if at >= len(own):
             return bad.req_of(foreign[at - len(own)]), int(bad.rows["pos"][foreign[at - len(own)]])
         # By the bad run's name for the request, where it has one.
         same = np.flatnonzero(bad.rows["key"] == good.rows["key"][own[at]])
-        same = same[np.argsort(bad.rows["req"][same] != pairs.rows["req"][pair], kind="stable")]
+        same = same[np.argsort(~is_own[same], kind="stable")]
         return bad.req_of(same[0]) if len(same) else good.req_of(own[at]), int(good.rows["pos"][own[at]])
 
-    cells = [side.cells[rows, side.shard_map.indices[name]] for side, rows in ((good, own), (bad, foreign))]
+    cells = [side.cells(rows, [name])[:, 0] for side, rows in ((good, own), (bad, foreign))]
     return Others(_sketches(np.concatenate(cells)), where)
 
 
 def _nearest(rows: Ints, row: int) -> Ints:
-    return rows[np.argsort(np.abs(rows - row), kind="stable")[:_MOST_OTHERS]]
+    return rows[np.argsort(np.abs(rows - row), kind="stable")]
 
 
 def _sketches(cells: Cells) -> Floats:

@@ -1,46 +1,79 @@
 """Judges one recording against another."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from tapreport.analyze.result.charts import HeatMap
 from tapreport.analyze.result.finding import Coverage, Finding, by_severity
-from tapreport.analyze.result.phrases import count, faint_faults, listed, percent
 from tapreport.analyze.result.timelines import Decode
+from tapreport.tap.noise.floor import STORAGE_ERROR
+from tapreport.tap.noise.limits import TOGETHER
 
 from .comparison import RunComparison
 from .logprobs import LogprobDiff
 from .recording import Recording
 from .sampler import SamplerDiff
 from .settings import Setting, differing_settings, quantization
+from .tally import DiffTally
 from .wording import divergence_finding, flip_notes, located
+
+_RUN = 8  # the heat map's bound is the one for this many neighbouring rows
+_MOST_ALIKE = 20  # findings with one title
 
 
 @dataclass(frozen=True)
 class Diff:
-    comparison: RunComparison
+    good: Recording
+    bad: Recording
+    covered: int  # of the bad run's rows
     findings: list[Finding]  # faults first, the likeliest root cause at the head
     checks: list[Coverage]
     settings: list[Setting]
     decode: Decode | None
     logprob_diff: LogprobDiff
+    heat: HeatMap
     caveat: str = ""  # what the headline adds if it is clean
 
     @classmethod
     def of(cls, comparison: RunComparison, kind: str, decode: Decode | None, unpaired: str) -> Self:
         """`kind` is that of a divergence's finding, and `unpaired` says why a row may have no partner."""
-        good, bad = comparison.pairs.good, comparison.pairs.bad
-        sampler = SamplerDiff(comparison, kind, decode)
-        findings = [
-            sampler.with_first_difference(divergence_finding(comparison, each, kind)) for each in comparison.divergences
-        ]
-        findings = sorted(findings + sampler.findings(), key=lambda finding: finding.pos or 0)
-        findings += [*flip_notes(comparison), *_both_nonfinite(comparison), *_own_notes(bad), *_own_notes(good)]
-        logprobs, settings = LogprobDiff.of(comparison, sampler.moved), differing_settings(good.header, bad.header)
-        checks = [_compared(comparison), logprobs.coverage(), *_left_out(comparison, unpaired), *_too_faint(comparison)]
-        result = cls(comparison, by_severity(findings), checks, settings, decode, logprobs)
+        return cls.of_parts(comparison.pairs.good, comparison.pairs.bad, [comparison], kind, decode, unpaired)
+
+    @classmethod
+    def of_parts(
+        cls,
+        good: Recording,
+        bad: Recording,
+        parts: Iterable[RunComparison],
+        kind: str,
+        decode: Decode | None,
+        unpaired: str,
+    ) -> Self:
+        """It holds one part at a time."""
+        tally, logprobs, heat = DiffTally(good, bad), LogprobDiff(), None
+        found: list[Finding] = []
+        notes: dict[str, Finding] = {}
+        for comparison in parts:
+            sampler = SamplerDiff(comparison, kind, decode)
+            own = [
+                sampler.with_first_difference(divergence_finding(comparison, d, kind)) for d in comparison.divergences
+            ]
+            found = _earliest(found + own + sampler.findings())
+            for note in (*flip_notes(comparison), *_both_nonfinite(comparison)):
+                notes.setdefault(note.title, note)
+            tally.add(comparison)
+            logprobs.add(comparison, sampler.moved)
+            heat = _drawn(heat, comparison)
+            del comparison, sampler
+        assert heat
+        findings = by_severity([*found, *notes.values(), *_own_notes(bad), *_own_notes(good)])
+        checks = [tally.rows(), logprobs.coverage(), *tally.left_out(unpaired)]
+        settings = differing_settings(good.header, bad.header)
+        result = cls(good, bad, tally.covered, findings, checks, settings, decode, logprobs, heat)
         kinds = [quantization(side.header) or "no quantization" for side in (bad, good)]
         if kinds[0] == kinds[1]:
             return result
@@ -60,73 +93,34 @@ def doubted(finding: Finding, why: str) -> Finding:
     return replace(finding, severity="note", message=f"{finding.message} {why}", missing_evidence=True)
 
 
-def _compared(comparison: RunComparison) -> Coverage:
-    pairs, compared, distance = comparison.pairs, comparison.compared, comparison.distances.distance
-    if not compared.any():
-        why = (
-            "the two share no checkpoint"
-            if len(pairs.rows)
-            else "no recorded row has the same tokens before it in both"
-        )
-        return Coverage("rows", False, reason=why)
-    detail = f"{count(pairs.covered, 'row')} at {count(int(compared.any(0).sum()), 'checkpoint')}: "
-    sizes = np.fmax.reduce(np.where(np.isnan(comparison.detector.floor.error), np.nan, distance), 1)
-    if not (distance > 0).any():
-        detail += "all bit-identical"
-    else:
-        detail += (
-            f"the median row's widest difference is {percent(float(np.median(np.nan_to_num(sizes, posinf=np.inf))))}"
-        )
-    if exact := int(comparison.distances.exact.any(1).sum()):
-        detail += f"; {exact:,} measured exactly, from dumps"
-    return Coverage("rows", True, pairs.covered, detail=detail)
+def _earliest(findings: list[Finding]) -> list[Finding]:
+    """By position, less those that many earlier ones repeat."""
+    times, kept = Counter[object](), []
+    for finding in sorted(findings, key=lambda finding: finding.pos or 0):
+        times[alike := (finding.title, finding.severity)] += 1
+        if times[alike] <= _MOST_ALIKE:
+            kept.append(finding)
+    return kept
 
 
-def _left_out(comparison: RunComparison, unpaired: str) -> list[Coverage]:
-    pairs, spots = comparison.pairs, []
-    good, bad = pairs.good, pairs.bad
-    if pairs.unpaired:
-        spots.append(("unpaired", f"{count(pairs.unpaired, 'row')} of {bad.label}: {unpaired}"))
-    seen = {pairs.checkpoints[at].name for at in np.flatnonzero(comparison.compared.any(0))}
-    for side in (bad, good) if seen else ():
-        names = [each.name for each in side.shard_map.checkpoints if each.name not in seen]
-        seen.update(names)
-        parts = Counter(name.partition(".")[2] or name for name in names)
-        if lone := [
-            f"{part} ({n})" if n > 1 else part for part, n in parts.items() if part not in comparison.other_layouts
-        ]:
-            why = f"which {side.label} has, and the other lacks or holds in another form"
-            spots.append(("checkpoints", f"{listed(lone, 12)}, {why}"))
-    if comparison.other_layouts:
-        why = "the two lay it out differently in every layer, and agree on what follows from it"
-        spots.append(("checkpoints", f"{listed(comparison.other_layouts)}: {why}"))
-    spots += [("dumps", why) for vectors in comparison.vectors for why in list(vectors.unreadable.values())[:1]]
-    spots += [
-        ("runs", f"{side.source.path} also holds {listed(run.id for run in side.other_runs)}")
-        for side in (bad, good)
-        if side.other_runs
-    ]
-    return [Coverage(name, False, reason=reason) for name, reason in dict.fromkeys(spots)]
-
-
-def _too_faint(comparison: RunComparison) -> list[Coverage]:
-    precision, sides = comparison.precision, (comparison.pairs.good, comparison.pairs.bad)
-    if comparison.divergences or not comparison.compared.any():
-        return []
-    reasons = faint_faults(precision.dtype, all(side.header.level == "deep" for side in sides), precision.flips_routes)
-    return [Coverage("faint faults", False, reason=reason) for reason in reasons]
+def _drawn(heat: HeatMap | None, comparison: RunComparison) -> HeatMap:
+    pairs = comparison.pairs
+    caption = (
+        f"{pairs.bad.label.capitalize()} against {pairs.good.label}. The noise is what a run of {_RUN} rows may reach, "
+        "and a lone row may go beyond it."
+    )
+    heat = heat or HeatMap(pairs.checkpoints, caption)
+    heat.add_rows(pairs.rows["pos"], comparison.distances.distance, comparison.bounds(TOGETHER[_RUN]) + STORAGE_ERROR)
+    return heat
 
 
 def _both_nonfinite(comparison: RunComparison) -> list[Finding]:
     """Rows that are non-finite in both runs agree, but are still wrong."""
     pairs = comparison.pairs
+    suspects = np.flatnonzero(pairs.rows["nonfinite"] & ~comparison.downstream)
     for checkpoint_index, checkpoint in enumerate(pairs.checkpoints):
-        broken = pairs.bad.cells["nonfinite"][pairs.bad_rows, pairs.bad.shard_map.indices[checkpoint.name]] > 0
-        if len(
-            rows := np.flatnonzero(
-                broken & np.isfinite(comparison.distances.distance[:, checkpoint_index]) & ~comparison.downstream
-            )
-        ):
+        rows = suspects[np.isfinite(comparison.distances.distance[suspects, checkpoint_index])]
+        if len(rows := rows[pairs.bad.cells(pairs.bad_rows[rows], [checkpoint.name])["nonfinite"][:, 0] > 0]):
             message = "Both hold NaN or infinite values there. Check the weights with `tapreport weights scan`."
             where = located(comparison, int(rows[0]), checkpoint)
             title = f"both are non-finite at {checkpoint.name}"

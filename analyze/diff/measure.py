@@ -23,10 +23,9 @@ def estimate_distances(pairs: Alignment) -> Distances:
 
 def good_norms(pairs: Alignment) -> Floats:
     """The good run's usual norm at each checkpoint."""
-    rows = np.arange(len(pairs.good.rows))
-    sample = rows[:: -(-len(rows) // _rows_at_once(pairs)) or 1]
-    columns = [pairs.good.shard_map.indices[each.name] for each in pairs.checkpoints]
-    return usual_norms(pairs.good.cells[sample][:, columns])
+    total = len(pairs.good.all_rows)
+    sample = pairs.good.part(np.arange(0, total, -(-total // _rows_at_once(pairs)) or 1))
+    return usual_norms(sample.cells(np.arange(len(sample.numbers)), [each.name for each in pairs.checkpoints]))
 
 
 def _rows_at_once(pairs: Alignment) -> int:

@@ -1,11 +1,11 @@
 """One run as a table of rows, whatever its steps, ranks and stages were."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ from tapreport.analyze.result.store import ResultStore
 from tapreport.tap.format.fingerprints import CELL, Cells
 from tapreport.tap.format.records import Header, NewRequest, Step
 from tapreport.tap.format.step_range import StepRange
+from tapreport.tap.format.types import Hashes, Ints
+
+from .disk_array import DiskArray
 
 # `req` indexes the recording's requests, and `index` the step's fingerprinted rows. A row comes again, with another
 # `view`, for each TP rank whose copy of it differs from the first's. Without a sampled token, `sampled` is -1.
@@ -30,8 +33,10 @@ _WHERE = [(name, "<i8") for name in ("req", "pos", "token", "step", "index", "ra
 _SAMPLED = [("sampled", "<i8"), ("argmax", "<i8"), ("runner_up", "<i8"), ("gap", "<f8"), ("logit_gap_to_best", "<f8")]
 _LOGPROBS = [(name, "<f4") for name in ("logprob", "tempered", "returned")]  # NaN where it has none
 # `key` is for pairing, which may change it. `own_key` is as recorded.
-ROW = np.dtype([("key", "<u8"), ("own_key", "<u8"), ("digest", "<u8"), ("decode", "?"), *_WHERE, *_SAMPLED, *_LOGPROBS])
+_FLAGS = [("decode", "?"), ("nonfinite", "?")]
+ROW = np.dtype([("key", "<u8"), ("own_key", "<u8"), ("digest", "<u8"), *_FLAGS, *_WHERE, *_SAMPLED, *_LOGPROBS])
 Rows = NDArray[Any]
+_LOADED = ("numbers", "requests", "_table")  # a recording's properties that depend on its part
 
 
 @dataclass(frozen=True)
@@ -47,31 +52,75 @@ class Source:
 
 
 class Recording:
-    """`rows` is in memory, and `cells`, [rows, checkpoints], in a temporary file."""
+    """Its rows and their cells are in temporary files. `rows` loads them all, so take a long run a `part` at a time."""
 
     def __init__(self, source: Source, label: str, watch: Callable[[Step], object] | None = None) -> None:
         """`label` names the run in messages. `watch` sees each step."""
-        self.source, self.label, self.store = source, label, ResultStore()
+        self.source, self.label = source, label
         tap = open_tap(source.path, source.formats, thorough=source.whole)
         self.run, self.header = _choose_run(tap, source)
+        self.store = ResultStore(self.run.replicas, self.run.started)
         # From the start, as a request's tokens and settings are recorded only when it is admitted.
         read_from = None if source.whole else source.steps.first
         reader = RunReader(tap, self.run, self.store, source.steps, read_from, draws=True)
         self.other_runs, self.strip = reader.other_runs, reader.strip
         self.shard_map = ShardMap(self.run.headers)
-        self.reqs: list[str] = []
-        self.requests: dict[str, NewRequest] = {}  # without their tokens
         self.dumps: dict[tuple[int, int], Path] = {}  # by step and rank
-        self._numbers: dict[str, int] = {}
-        self._chunks: list[Rows] = [np.empty(0, ROW)]
-        with tempfile.TemporaryFile() as self._spool:
-            for group in reader:
-                self._read(group, watch)
-            self._spool.flush()
-            self.rows = np.concatenate(self._chunks)
-            shape = len(self.rows), len(self.shard_map.checkpoints)
-            self.cells: Cells = np.memmap(self._spool, CELL, "r", shape=shape) if all(shape) else np.zeros(shape, CELL)
-        self._chunks.clear()
+        self.adapters: set[str | None] = set()  # its requests', by hash or else by name
+        self.rekey: Callable[[Hashes, NewRequest], Hashes] | None = None  # edits the keys of a request with an adapter
+        self.all_rows = DiskArray(ROW)  # there, `req` is a request's number in the store
+        self._cells = DiskArray(CELL, len(self.shard_map.checkpoints))
+        self._chosen: Ints | None = None
+        for group in reader:
+            self._read(group, watch)
+
+    def part(self, numbers: Ints) -> Self:
+        """The same run with only those of `all_rows`."""
+        part = object.__new__(type(self))
+        vars(part).update({name: value for name, value in vars(self).items() if name not in _LOADED}, _chosen=numbers)
+        return part
+
+    def around(self, row: int, reach: int) -> Self:
+        """The part of the whole run that is within so many rows of this one."""
+        return self.part(
+            np.arange(max(self.numbers[row] - reach, 0), min(self.numbers[row] + reach, len(self.all_rows)))
+        )
+
+    @cached_property
+    def numbers(self) -> Ints:
+        """For each of `rows`, its place in `all_rows`."""
+        return np.arange(len(self.all_rows)) if self._chosen is None else self._chosen
+
+    @property
+    def rows(self) -> Rows:
+        return self._table[0]
+
+    @property
+    def reqs(self) -> list[str]:
+        """Those that have rows, as they first appear."""
+        return self._table[1]
+
+    @cached_property
+    def requests(self) -> dict[str, NewRequest]:
+        """Those of `reqs` whose admission was read, without their tokens."""
+        return {req: admission for req in self.reqs if (admission := self.store.requests.admission(req))}
+
+    @cached_property
+    def _table(self) -> tuple[Rows, list[str]]:
+        rows, store = self.all_rows.take(self.numbers, [0])[:, 0], self.store.requests
+        stored, firsts, which = np.unique(rows["req"], return_index=True, return_inverse=True)
+        order = np.argsort(firsts)
+        rows["req"], reqs = np.argsort(order)[which], [store.by_number(number).req for number in stored[order].tolist()]
+        if self.rekey:
+            groups = np.split(np.argsort(rows["req"]), np.bincount(rows["req"]).cumsum())
+            for own, request in zip(groups, map(store.admission, reqs), strict=False):
+                if request and request.adapter:
+                    rows["key"][own] = self.rekey(rows["key"][own], request)
+        return rows, reqs
+
+    def cells(self, rows: Ints, names: Sequence[str]) -> Cells:
+        """[rows, those checkpoints]."""
+        return self._cells.take(self.numbers[rows], [self.shard_map.indices[name] for name in names])
 
     def req_of(self, row: int) -> str:
         return self.reqs[int(self.rows["req"][row])]
@@ -95,12 +144,12 @@ class Recording:
         return np.array(found, CELL)
 
     def _read(self, group: StepGroup[Step], watch: Callable[[Step], object] | None) -> None:
-        store_tokens(self.store, group)
-        admitted = group.records[max(group.records)].admitted  # only the last stage knows its sampler
-        self.requests.update((each.req, replace(each, tokens=[])) for each in admitted)
+        store_tokens(self.store.requests, group)
+        self.store.clock.add(next(iter(group.records)), group.step, group.first_rank.time)
+        self.adapters.update(each.adapter_hash or each.adapter for each in group.records[max(group.records)].admitted)
         if watch:
             watch(group.first_rank)
-        if group.step in self.source.steps:
+        if group.step in self.source.steps and len(group.first_rank.rows):
             self._add(group)
 
     def _add(self, group: StepGroup[Step]) -> None:
@@ -123,20 +172,18 @@ class Recording:
             rows["digest"], rows["view"], rows["rank"] = cells["hash"].sum(1), view, rank
             new = (seen != rows["digest"]).all(0)
             seen = np.vstack([seen, rows["digest"]])
-            self._chunks.append(rows[new])
-            self._spool.write(cells[new].tobytes())
+            rows["nonfinite"] = cells["nonfinite"].any(1)
+            self.all_rows.append(rows[new])
+            self._cells.append(cells if new.all() else cells[new])
 
     def _describe(self, steps: dict[int, Step]) -> Rows:
-        lead = next(iter(steps.values()))
-        for req in lead.reqs:
-            if self._numbers.setdefault(req, len(self.reqs)) == len(self.reqs):
-                self.reqs.append(req)
+        rank, lead = next(iter(steps.items()))
         rows, owners = np.zeros(len(lead.rows), ROW), lead.row_to_req
         rows["key"] = rows["own_key"] = lead.keys
         rows["step"] = lead.step
         rows["weights"] = lead.weight_version
         rows["index"] = range(len(rows))
-        rows["req"] = np.array([self._numbers[req] for req in lead.reqs])[owners]
+        rows["req"] = self.store.requests.numbers(lead.reqs, rank, lead.step)[owners]
         # Its place in the sequence, even if the position that the model was given is wrong.
         rows["pos"] = (lead.device_computed - lead.query_start_loc)[owners] + lead.rows
         rows["token"] = lead.tokens[lead.rows]
@@ -154,12 +201,14 @@ def recording_with_request(source: Source, label: str, watch: Callable[[Step], o
     """Of the latest run that has a request for `source.req`, unless the source names a run."""
     first = Recording(source, label, watch)
     others = [] if source.run else [run for run in reversed(first.other_runs) if run.header]
-    known: list[str] = []
+    known: list[ResultStore] = []
     for each in chain([first], (Recording(replace(source, run=run.id), label, watch) for run in others)):
-        if not source.req or any(each.store.requests(source.req)):
+        if not source.req or any(each.store.requests.ids(source.req)):
             return each
-        known += each.store.requests("")
-    raise no_such_request(source.req, source.path, StepRange(), known)
+        known.append(each.store)
+    raise no_such_request(
+        source.req, source.path, StepRange(), (req for store in known for req in store.requests.ids())
+    )
 
 
 def _choose_run(tap: Tap, source: Source) -> tuple[Run, Header]:

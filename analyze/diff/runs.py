@@ -12,6 +12,8 @@ from .adapters import adapter_notes, match_adapters
 from .align import Alignment
 from .comparison import RunComparison
 from .judge import Diff
+from .logprobs import temperature_findings
+from .parts import aligned_parts
 from .prompts import Prompts
 from .recording import Recording, Source, recording_with_request
 from .weights import diff_weights
@@ -28,9 +30,18 @@ def diff_runs(
         runs = ", ".join(run.id for run in [*good.other_runs, good.run])
         raise InputError(f"both sides are run {bad.run.id}: choose another with --good-run or --run. The runs: {runs}")
     match_adapters(good, bad)
-    comparison, decode = RunComparison.of(Alignment.of(good, bad)), find_decoder(bad.header, tokenizer)
-    result = Diff.of(comparison, "run_mismatch", decode, _UNPAIRED)
-    result = result.with_findings([*result.findings, *result.logprob_diff.temperatures(), *adapter_notes(comparison)])
+    notes: dict[str, Finding] = {}
+
+    def compared(pairs: Alignment) -> RunComparison:
+        comparison = RunComparison.of(pairs)
+        for note in (*temperature_findings(comparison), *adapter_notes(comparison)):
+            if note.title not in notes or note.decides > notes[note.title].decides:
+                notes[note.title] = note
+        return comparison
+
+    parts, decode = map(compared, aligned_parts(good, bad)), find_decoder(bad.header, tokenizer)
+    result = Diff.of_parts(good, bad, parts, "run_mismatch", decode, _UNPAIRED)
+    result = result.with_findings([*result.findings, *notes.values()])
     if max_logprob_diff is not None:
         result = _within(result, max_logprob_diff)
     return _with_weights(_with_prompts(result))
@@ -41,7 +52,7 @@ def _within(result: Diff, limit: float) -> Diff:
     logprobs = result.logprob_diff
     if over := logprobs.beyond(limit):
         return result.with_findings([*result.findings, *over])
-    if not len(logprobs.pairs):
+    if not len(logprobs.sizes):
         note = Finding("logprob_mismatch", "note", "no logprob could be compared", f"{logprobs.coverage().reason}.")
         return result.with_findings([*result.findings, replace(note, missing_evidence=True)])
     settled = [replace(f, missing_evidence=False, victims=None) if f.kind in _SETTLED else f for f in result.findings]
@@ -53,11 +64,11 @@ def _within(result: Diff, limit: float) -> Diff:
 
 def _with_prompts(result: Diff) -> Diff:
     """Rows of a shared template say nothing of a request, so it is not clean unless some whole prompt was compared."""
-    good, bad = result.comparison.pairs.good, result.comparison.pairs.bad
+    good, bad = result.good, result.bad
     sides = [Prompts.of(bad, good)] + ([] if bad.source.req else [Prompts.of(good, bad)])
     if not (lonely := [side for side in sides if side.alone]) or not result.checks[0].ran:
         return result
-    decides = len(sides[0].alone) == sides[0].total > 0 or bool(bad.source.req)
+    decides = sides[0].alone == sides[0].total > 0 or bool(bad.source.req)
     notes = [side.note(decides and side is sides[0]) for side in lonely]
     caveat = f"{result.caveat}, but {' and '.join(side.summary for side in lonely)} had no partner"
     return replace(result, caveat=caveat).with_findings([*result.findings, *notes])
@@ -65,8 +76,8 @@ def _with_prompts(result: Diff) -> Diff:
 
 def _with_weights(result: Diff) -> Diff:
     """A note: a kernel may repack a weight, and only the rows say whether a change matters."""
-    pairs, findings = result.comparison.pairs, list(result.findings)
-    if (weights := diff_weights(pairs.good.run, pairs.bad.run)) is None:
+    findings = list(result.findings)
+    if (weights := diff_weights(result.good.run, result.bad.run)) is None:
         return replace(
             result, checks=[*result.checks, Coverage("weights", False, reason="a run has no record of them")]
         )

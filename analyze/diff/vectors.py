@@ -36,7 +36,7 @@ class Vectors:
         recording, shards = self._recording, []
         step, keys = int(recording.rows["step"][rows[0]]), recording.rows["own_key"][rows].tolist()
         wanted = [(recording.req_of(row), f"{key:016x}") for row, key in zip(rows, keys, strict=True)]
-        if (recording.cells["parts"][rows, recording.shard_map.indices[name]] > 1).any():
+        if (recording.cells(rows, [name])["parts"] > 1).any():
             return None
         for rank, _ in recording.shard_owners(rows[0], name):
             dump, index = self._open(recording.dumps.get((step, rank)))

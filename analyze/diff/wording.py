@@ -21,7 +21,8 @@ def located(comparison: RunComparison, pair: int, at: Checkpoint | None = None) 
     pairs = comparison.pairs
     numbers = {name: int(pairs.rows[name][pair]) for name in ("step", "rank", "pos")}
     checkpoint_index = {"layer": at.layer, "checkpoint": at.name} if at else {}
-    return {**numbers, **checkpoint_index, "req": pairs.bad.req_of(pairs.bad_rows[pair])}
+    time = pairs.bad.store.clock.time_of(numbers["rank"], numbers["step"])
+    return {**numbers, **checkpoint_index, "time": time, "req": pairs.bad.req_of(pairs.bad_rows[pair])}
 
 
 def divergence_finding(comparison: RunComparison, divergence: Divergence, kind: str) -> Finding:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tapreport.analyze.checks.formats import CheckedFormat
 from tapreport.analyze.checks.query import Query
-from tapreport.analyze.checks.run import CheckedFormat, build_report
+from tapreport.analyze.checks.run import build_report
 from tapreport.analyze.diff.align import Alignment
 from tapreport.analyze.diff.comparison import RunComparison
 from tapreport.analyze.diff.judge import Diff
@@ -93,7 +94,7 @@ def _prefills(completions: list[Completion], rows: object) -> list[list[int]]:
 def _with_next(result: Diff, finding: Finding) -> Finding:
     if finding.kind != "decode_mismatch":
         return finding
-    decode, prefill = result.comparison.pairs.bad, result.comparison.pairs.good
+    decode, prefill = result.bad, result.good
     if decode.header.level != "deep":
         return replace(finding, next="restart the server with VLLM_TAP=deep, and probe again to see inside the layer")
     steps = finding.step or 0, finding.evidence["other_step"]

@@ -61,10 +61,10 @@ def _next_step(run: Run) -> int:
 
 def _settled(recording: Recording, name: str, requests: int) -> bool:
     """Every rank's file has reached each request's last sampled token."""
-    own = [req for req in recording.requests if name in req]
-    for req in own:
-        tokens = recording.store.timeline(req).tokens
-        if len(tokens) < (recording.requests[req].sampling.get("max_tokens") or 1):
+    store = recording.store.requests
+    own = [admission for admission in map(store.admission, store.ids(name)) if admission]
+    for request in own:
+        if len(store.output(request.req)) < (request.sampling.get("max_tokens") or 1):
             return False
     lagging = [note.step or 0 for note in recording.store if note.kind in ("ragged_end", "missing_steps")]
     return len(own) >= requests and all(step > recording.rows["step"].max() for step in lagging)

@@ -13,6 +13,8 @@ from tapreport.tap.format.codec import decode
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.types import Floats
 
+from .archive import on_disk
+
 
 @dataclass(frozen=True)
 class Dump:
@@ -37,11 +39,15 @@ class Dump:
         return tensor[row].detach().reshape(-1)
 
 
+def _is_dump(name: str) -> bool:
+    return name.endswith(".pt")
+
+
 def load_dump(path: Path) -> Dump:
-    if not path.is_file():
+    if not (file := on_disk(path, _is_dump)).is_file():
         raise InputError(f"{path} {'is a folder, not a dump' if path.is_dir() else 'does not exist'}")
     try:
-        data = torch.load(path, map_location="cpu", weights_only=True)
+        data = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(f"{path} is not a dump: it holds something other than tensors and plain data") from None
     except Exception as error:  # torch raises many kinds for a damaged file

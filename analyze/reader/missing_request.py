@@ -23,4 +23,7 @@ def no_such_request(wanted: str, path: Path, steps: StepRange, known: Iterable[s
     where = f"{path}" if steps == StepRange() else f"steps {steps} of {path}"
     ids = listed(shortened(req, _LONGEST) for req in nearest)
     others = f"The nearest ids: {ids}" if ids else "It holds no request at all"
-    return InputError(f"no request id in {where} contains {shortened(wanted, _LONGEST)!r}. {others}")
+    return InputError(
+        f"no request id in {where} contains {shortened(wanted, _LONGEST)!r}. {others}",
+        "no request id contains the text of --req",
+    )

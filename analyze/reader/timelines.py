@@ -1,17 +1,18 @@
 """Collects the tokens that each request got."""
 
-from tapreport.analyze.result.store import ResultStore
+from tapreport.analyze.result.request_store import RequestStore
 from tapreport.tap.format.records import Step
 
 from .stream import StepGroup
 
 
-def store_tokens(store: ResultStore, group: StepGroup[Step]) -> None:
-    for request in group.first_rank.admitted:
-        store.add_prompt(request.req, request.tokens[: request.prompt_len])
-    step = next((step for step in group.records.values() if step.samples), None)
-    if step and (samples := step.samples):
-        reqs = [step.reqs[owner] for owner in step.token_to_req[samples.row].tolist()]
-        columns = step.positions[samples.row].tolist(), samples.sampled.tolist(), samples.gap.tolist()
-        logprobs = ([None] * len(reqs) if own is None else own.tolist() for own in (samples.logprob, samples.returned))
-        store.add_sampled(step.step, zip(reqs, *columns, next(logprobs), next(logprobs), strict=True))
+def store_tokens(store: RequestStore, group: StepGroup[Step]) -> None:
+    rank, lead = next(iter(group.records.items()))
+    last = group.records[max(group.records)]  # only the last stage knows its sampler
+    for request in (last if last.reqs == lead.reqs and last.admitted else lead).admitted:
+        store.admit(request, rank, group.step)
+    step = next((step for step in group.records.values() if step.samples), lead)
+    numbers = store.numbers(step.reqs, rank, group.step)
+    if samples := step.samples:
+        where = numbers[step.token_to_req[samples.row]], step.positions[samples.row]
+        store.outputs.add(step.step, *where, samples.sampled, samples.gap, samples.logprob, samples.returned)

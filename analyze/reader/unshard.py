@@ -51,6 +51,8 @@ class ShardMap:
 
     def whole(self, own: dict[int, Cells], view: int) -> Cells:
         """[rows, all checkpoints], from each rank's own cells."""
+        if len(self.headers) == 1 and len(self.shard_owners(tuple(own), view)) == len(self.checkpoints):
+            return next(iter(own.values()))
         result = np.zeros((len(next(iter(own.values()))), len(self.checkpoints)), CELL)
         for (local, ranks), (indices, columns) in self._groups(tuple(own), view).items():
             shards = np.stack([own[rank][:, at] for rank, at in zip(ranks, columns, strict=True)])

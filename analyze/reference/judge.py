@@ -56,11 +56,11 @@ def judge(engine: Recording, sequences: list[Sequence], replay: Replay, decode: 
 
 def prompts_of(result: Diff) -> list[Prompt]:
     """Of the requests that were compared."""
-    engine, decode = result.comparison.pairs.bad, result.decode
-    compared = engine.rows["req"][partners_in(result.comparison.pairs.good, engine.rows) >= 0]
+    engine, decode = result.bad, result.decode
+    compared = engine.rows["req"][partners_in(result.good, engine.rows) >= 0]
     prompts = []
     for number in np.unique(compared):
-        timeline = engine.store.timeline(engine.reqs[number])
+        timeline = engine.store.requests.timeline(engine.reqs[number])
         tokens, output = timeline.prompt or [], [token.token for token in timeline.tokens]
         prompts.append(
             Prompt(timeline.req, tokens, decode(tokens) if decode else None, output, decode(output) if decode else None)

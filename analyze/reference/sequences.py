@@ -8,7 +8,7 @@ import numpy as np
 from tapreport.analyze.diff.recording import Recording
 from tapreport.tap.format import roles
 from tapreport.tap.format.prefix_keys import plain_keys
-from tapreport.tap.format.records import Step, has_role
+from tapreport.tap.format.records import Step
 from tapreport.tap.format.types import Ints
 
 
@@ -44,8 +44,8 @@ class Sequences:
         keys, which = np.unique(rows["key"], return_inverse=True)
         dumped = np.isin(rows["step"], [step for step, _ in recording.dumps])
         has_logits, has_dump = (np.bincount(which, flags, len(keys)) > 0 for flags in (rows["argmax"] >= 0, dumped))
-        for column in np.flatnonzero(has_role(recording.shard_map.checkpoints, roles.LOGITS)):
-            has_logits[which[recording.cells["hash"][:, column] != 0]] = True
+        for name in (each.name for each in recording.shard_map.checkpoints if each.role == roles.LOGITS):
+            has_logits[which[recording.cells(np.arange(len(rows)), [name])["hash"][:, 0] != 0]] = True
         waiting, planned = np.ones(len(keys), bool), []
         for tokens in sorted(self._all, key=len, reverse=True) if len(keys) else ():
             own = plain_keys(np.array(tokens, np.int64))

@@ -1,5 +1,6 @@
 """`--html`: one self-contained page with no script, whose size does not depend on the run's."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from .page.heat import HeatSection
 from .page.strip import StripSection
 from .page.text import fitted
 from .page.timelines import timeline_views
+from .request_facts import lead_place
 
 _MOST_FINDINGS = 40
 _MOST_LINES = 40  # of facts, of checks, and of a table
@@ -57,7 +59,8 @@ def _variables(result: Result) -> dict[str, Any]:
     root = listed[0] if result.first_fault else None
     # Every chart marks the finding, and the link goes to the first that has a cell for it.
     links = [next(filter(None, [chart.link(each, each is root) for chart in charts]), None) for each in listed]
-    timelines, more_requests = timeline_views(result.timelines, listed) if result.timelines else ([], 0)
+    leads = list(islice(result.leads(), _MOST_FINDINGS))
+    timelines, more_requests = timeline_views(result.timelines, listed, leads) if result.timelines else ([], 0)
     other_runs = {"other runs, not read": ", ".join(result.other_runs)} if result.other_runs else {}
     limit = [Coverage("limit", False, reason=result.limit)] if result.limit else []
     return {
@@ -67,6 +70,8 @@ def _variables(result: Result) -> dict[str, Any]:
         "charts": [chart.view() for chart in charts],
         "findings": list(zip(folds, links, strict=True)),
         "more_findings": hidden,
+        "leads": [(lead, lead_place(lead)) for lead in leads],
+        "more_leads": sum(1 for _ in result.leads()) - len(leads),
         "timelines": timelines,
         "more_requests": more_requests,
         "checked": [check for check in result.checks if check.ran],

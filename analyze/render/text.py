@@ -12,6 +12,7 @@ from tapreport.analyze.result.result import Result
 from tapreport.analyze.result.verbosity import ALL, Verbosity
 
 from .folding import Fold, fold
+from .request_facts import lead_place
 from .terminal import SCREEN_COLUMNS, SCREEN_ROWS, LineCounter, Terminal
 from .text_tokens import TokenSection
 
@@ -51,6 +52,7 @@ class _Text:
             self._section(out, section, verbosity)
             for line in lines if extra_lines else ():
                 out.line("  ", line)
+        self._leads(out, verbosity)
         if self._tokens:
             self._tokens.write(out, verbosity)
         self._coverage(out, verbosity)
@@ -60,6 +62,8 @@ class _Text:
         if cause := result.cause:
             out.verdict(result.verdict, _cut(result.headline, verbosity, 1), cause.place)
             out.sentences(shortened(cause.message, _LONGEST_MESSAGE) if verbosity.cuts_lines else cause.message)
+            if cause.when:
+                out.line("  time: ", cause.when)
         else:
             out.verdict(result.verdict, result.headline, result.clean_place if result.verdict is Verdict.CLEAN else "")
         if self._root and result.sections:
@@ -118,7 +122,7 @@ class _Text:
             finding = entry.first
             by_kind[finding.kind] += 1
             severity = f"{finding.severity:5}", "red" if finding.severity == "fault" else "yellow"
-            out.line("  ", severity, f"  {_cut(finding.title, verbosity, 1)}    ", (finding.place, "dim"))
+            out.line("  ", severity, f"  {_cut(finding.title, verbosity, 1)}    ", (finding.place_and_time, "dim"))
             explained = shown <= verbosity.explained and by_kind[finding.kind] <= verbosity.explained_per_kind
             if explained and finding != self._root:
                 out.line(" " * 9, _cut(finding.message, verbosity, 3))
@@ -135,7 +139,7 @@ class _Text:
         """The folds to list, and how many findings that leaves out."""
         result = self._result
         if section is None:
-            findings = (finding for finding in result.findings if finding is not result.cause)
+            findings = (finding for finding in result.findings if finding != result.cause)
         else:
             findings = (finding for finding in result.findings if section_of(finding.kind) == section)
         if verbosity.findings == ALL:
@@ -144,6 +148,19 @@ class _Text:
             self._folds[section] = fold(findings, result.verbosities[0].findings)
         folds, hidden = self._folds[section]
         return folds[: verbosity.findings], hidden + sum(each.times for each in folds[verbosity.findings :])
+
+    def _leads(self, out: Terminal, verbosity: Verbosity) -> None:
+        if self._lead_count:
+            out.heading("leads  (worth a look, and no faults)")
+        for lead in islice(self._result.leads(), verbosity.findings):
+            out.line("  ", (_cut(lead.req, verbosity, 1), "bold"), "    ", (lead_place(lead), "dim"))
+            out.line("    ", lead.message)
+        if (hidden := self._lead_count - verbosity.findings) > 0:
+            out.line(f"  {count(hidden, 'more lead')}: --json lists them all")
+
+    @cached_property
+    def _lead_count(self) -> int:
+        return sum(1 for _ in self._result.leads())
 
     def _coverage(self, out: Terminal, verbosity: Verbosity) -> None:
         result = self._result

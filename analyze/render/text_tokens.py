@@ -1,6 +1,7 @@
 """The text report's section on the tokens that each request got."""
 
 import json
+from functools import cached_property
 from itertools import chain, islice
 
 from tapreport.analyze.result.finding import Finding
@@ -8,6 +9,7 @@ from tapreport.analyze.result.phrases import count, shortened
 from tapreport.analyze.result.timelines import Timeline, Timelines, Token
 from tapreport.analyze.result.verbosity import Verbosity
 
+from .request_facts import fact_lines
 from .terminal import SCREEN_COLUMNS, Terminal
 
 _LONGEST_ID = 48
@@ -23,6 +25,10 @@ class TokenSection:
         self._involved = list(dict.fromkeys(req for req in (root.other_req, root.req) if req)) if root else []
         self._timelines: dict[str, Timeline] = {}
 
+    @cached_property
+    def _total(self) -> int:
+        return len(self._involved) + sum(req not in self._involved for req in self._source.requests())
+
     def write(self, out: Terminal, verbosity: Verbosity) -> None:
         out.heading("tokens  (step:position>token)")
         shown = 0
@@ -35,13 +41,15 @@ class TokenSection:
                 if req not in self._timelines:
                     self._timelines[req] = self._source.of(req)
                 self._abridged(out, self._timelines[req], shown <= verbosity.decoded)
-        if hidden := sum(1 for _ in rest):
+        if hidden := self._total - shown:
             out.line(f"  {count(hidden, 'more request')}: choose with --req")
         if not shown:
             out.line("  none")
 
     def _whole(self, out: Terminal, timeline: Timeline) -> None:
         out.line("  ", (timeline.req, "bold"), "  ", _cells(timeline.tokens, 0, len(timeline.tokens)))
+        for label, text in fact_lines(self._source, timeline.req):
+            out.line(f"    {label}: ", text)
         for label, ids in _texts(timeline):
             if decode := self._source.decode:
                 out.line(f"    {label}: ", json.dumps(decode(ids), ensure_ascii=False))

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from tapreport.tap.format.records import Checkpoint
-from tapreport.tap.format.types import Flags, Floats
+from tapreport.tap.format.types import Flags, Floats, Ints, Matrix
 
 T = TypeVar("T")
 
@@ -90,14 +90,18 @@ class HeatMap:
         """
         cells = np.empty((3, len(self.checkpoints)))
         cells[1], cells[2] = distance, noise
-        score, distance, bound = cells
-        with np.errstate(all="ignore"):
-            np.minimum(distance / bound, _LARGEST_FINITE, out=score)
-        score[~np.isfinite(bound)] = 1  # what cannot be judged is not hidden by what is within its noise
-        score[distance == 0] = 0
-        score[np.isinf(distance)] = np.inf
-        score[np.isnan(distance)] = _UNSEEN
+        cells[0] = _scores(cells[1], cells[2])
         self.columns.add(int(pos), cells)
+
+    def add_rows(self, positions: Ints, distance: Matrix, noise: Matrix) -> None:
+        """As `add`, for [rows, checkpoints]."""
+        for pos in (positions.min(), positions.max()) if len(positions) else ():
+            self.columns.reach(int(pos))
+        columns = positions // self.columns.width
+        for column in np.unique(columns):
+            rows = np.flatnonzero(columns == column)
+            worst = rows[_scores(distance[rows], noise[rows]).argmax(0)], np.arange(distance.shape[1])
+            self.add(positions[rows[0]], distance[worst], noise[worst])
 
     def add_identical(self, pos: int, compared: Flags) -> None:
         """As `add` with distances of 0, and quick when the column shows that already, as in most of a long run."""
@@ -115,6 +119,16 @@ class HeatMap:
         worst = known[int(cells[0, known].argmax())]
         score, distance, noise = cells[:, worst].tolist()
         return None if score == _UNSEEN else HeatCell(self.checkpoints[worst].name, distance, noise)
+
+
+def _scores(distance: NDArray[Any], bound: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        score = np.minimum(distance / bound, _LARGEST_FINITE)
+    score[~np.isfinite(bound)] = 1  # what cannot be judged is not hidden by what is within its noise
+    score[distance == 0] = 0
+    score[np.isinf(distance)] = np.inf
+    score[np.isnan(distance)] = _UNSEEN
+    return np.asarray(score)
 
 
 def _worse(old: Floats, new: Floats) -> Floats:

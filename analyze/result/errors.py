@@ -11,6 +11,11 @@ WRONG_SHAPE = (KeyError, IndexError, TypeError, ValueError, AttributeError, Over
 class InputError(Exception):
     """Bad usage or unreadable input: exit code 2. The message names the cause."""
 
+    def __init__(self, message: str, redacted: str | None = None) -> None:
+        """`redacted` is the message for `--redact`: it holds nothing from the tap or the command line."""
+        super().__init__(message)
+        self.redacted = redacted
+
 
 class VanishedError(InputError):
     """A file that was in the folder a moment ago is gone."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal
 
+from .phrases import utc
+
 Severity = Literal["fault", "note"]
 
 
@@ -37,6 +39,7 @@ class Finding:
     tensor: str | None = None  # a weight's name
     file: str | None = None  # a weight file's name
     victims: list[str] | None = None  # every request that is known to be affected. For a fault, `req` at least.
+    time: float | None = None  # Unix time: of its step, or without one, of its run's start
 
     def __post_init__(self) -> None:
         if self.victims is None and self.req is not None and self.decides:
@@ -52,6 +55,15 @@ class Finding:
         numbers = {"step": self.step, "rank": self.rank, "position": self.pos}
         parts = [f"{name} {value}" for name, value in numbers.items() if value is not None]
         return " · ".join([*parts, self.file] if self.file and self.file not in self.title else parts)
+
+    @property
+    def when(self) -> str:
+        """Empty unless it is about a step."""
+        return utc(self.time) if self.time and self.step is not None else ""
+
+    @property
+    def place_and_time(self) -> str:
+        return " · ".join(filter(None, [self.place, self.when]))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 # Request ids and tokens come from a server's clients, and must not steer the terminal.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +26,11 @@ def ranks_named(ranks: list[int]) -> str:
 
 def steps_named(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def utc(time: float) -> str:
+    """A Unix time, as `--since` takes it."""
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC" if 0 <= time < 1e11 else f"time {time:g}"
 
 
 def agree_through(last_good: str | None) -> str:

@@ -1,6 +1,6 @@
 """What a command returns, and the one rule that turns findings into a verdict."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from .verbosity import FOLDED, Verbosity
 
 if TYPE_CHECKING:  # they bring numpy and SQLite, which `--help` does without
     from .charts import HeatMap, Strip
-    from .timelines import Timelines
+    from .timelines import Lead, Timelines
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Result:
     other_runs: Mapping[str, str] = field(default_factory=dict)  # by id: those that were not read
     tables: Sequence[Table] = ()
     timelines: "Timelines | None" = None
+    leads: "Callable[[], Iterable[Lead]]" = tuple
     heat: "HeatMap | None" = None
     strip: "Strip | None" = None
 
@@ -51,6 +52,7 @@ class Result:
     sections: Mapping[str, Iterable[str]] | None = None  # text: list findings by section, each with these extra lines
     verbosities: Sequence[Verbosity] = (FOLDED,)  # text: the first that fits the screen is used, or else the last
     fields: Mapping[str, Any] = field(default_factory=dict)  # JSON: the keys after verdict, findings and checks
+    is_redacted: bool = False  # page: it needs no warning that it holds prompts
 
     @cached_property
     def cause(self) -> Finding | None:

@@ -1,25 +1,25 @@
 """Everything that grows with the tap lives in a temporary database, so that memory stays flat."""
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import orjson
 
+from .clock import StepClock
 from .finding import Finding
 from .kinds import order_in_step, section_of
-from .timelines import Timeline, Token
+from .request_store import RequestStore
+from .timelines import Lead
 
-_SCHEMA = """
+_ORDER = "note, step, stage, checkpoint, kind"
+_SCHEMA = f"""
 PRAGMA journal_mode = OFF;
-CREATE TABLE findings (note, step, stage, checkpoint, kind, paired, body);
+CREATE TABLE findings ({_ORDER}, paired, body);
+CREATE INDEX findings_in_order ON findings ({_ORDER});
 CREATE TABLE pairs (body);
-CREATE TABLE requests (id INTEGER PRIMARY KEY, req TEXT UNIQUE, prompt);
-CREATE TABLE tokens (request, step, pos, token, gap, logprob, returned);
+CREATE TABLE leads (body);
 """
-_MOST_WAITING = 512
-Figure = float | None
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class PairStep:
 
 
 class ResultStore:
-    def __init__(self) -> None:
+    def __init__(self, replicas: Sequence[Sequence[int]] = (), started: float = 0.0) -> None:
+        """The arguments are the run's, and give findings their times."""
         self.db = sqlite3.connect("")  # on disk, private, and deleted when it closes
         self.db.executescript(_SCHEMA)
-        # Tokens are many, so they go in by the batch, and are indexed only when they are first read.
-        self._waiting: list[tuple[Any, ...]] = []
-        self._ids: dict[str, int] = {}  # of the requests that the waiting tokens belong to
+        self.clock = StepClock(self.db, replicas, started)
+        self.requests = RequestStore(self.db)
 
     def add_finding(self, finding: Finding, checkpoint_index: int | None = None, after: str | None = None) -> None:
         """The last two arguments are those of `order_in_step`."""
@@ -57,15 +57,30 @@ class ResultStore:
 
     def __iter__(self) -> Iterator[Finding]:
         """The findings: faults first, the likeliest root cause at the head."""
-        for (body,) in self.db.execute("SELECT body FROM findings ORDER BY note, step, stage, checkpoint, kind, rowid"):
-            yield Finding(**orjson.loads(body))
+        for (body,) in self.db.execute(f"SELECT body FROM findings ORDER BY {_ORDER}, rowid"):
+            yield self._finding(body)
+
+    def take_findings(self) -> list[Finding]:
+        """Removes them from the store."""
+        if findings := list(self):
+            self.db.execute("DELETE FROM findings")
+        return findings
+
+    def _finding(self, body: bytes) -> Finding:
+        """A wide fault has millions, and a frozen class's `__init__` takes longer than all else here."""
+        finding, fields = object.__new__(Finding), orjson.loads(body)
+        if fields["time"] is None:
+            rank = next(iter(fields["ranks"] or ()), None) if fields["rank"] is None else fields["rank"]
+            fields["time"] = self.clock.time_of(rank, fields["step"])
+        vars(finding).update(fields)
+        return finding
 
     def edit_paired_findings(self, edit: Callable[[Finding], Finding]) -> None:
         """Replaces each finding about two twins."""
         last, query = 0, "SELECT rowid, body FROM findings WHERE paired AND rowid > ? ORDER BY rowid LIMIT 256"
         while rows := self.db.execute(query, (last,)).fetchall():
             for last, body in rows:
-                edited = orjson.dumps(edit(Finding(**orjson.loads(body))))
+                edited = orjson.dumps(edit(self._finding(body)))
                 self.db.execute("UPDATE findings SET body = ? WHERE rowid = ?", (edited, last))
 
     def count_findings(self) -> int:
@@ -78,48 +93,15 @@ class ResultStore:
         for (body,) in self.db.execute("SELECT body FROM pairs ORDER BY rowid"):
             yield PairStep(**orjson.loads(body))
 
-    def add_prompt(self, req: str, prompt: list[int]) -> None:
-        self.db.execute("INSERT OR IGNORE INTO requests (req, prompt) VALUES (?, ?)", (req, orjson.dumps(prompt)))
+    def add_lead(self, lead: Lead) -> None:
+        self.db.execute("INSERT INTO leads VALUES (?)", (orjson.dumps(lead),))
 
-    def add_sampled(self, step: int, sampled: Iterable[tuple[str, int | None, int, Figure, Figure, Figure]]) -> None:
-        """Each is a request, and a `Token` from its `pos` on. NaN is stored as None."""
-        known = self._ids.get
-        self._waiting += [(known(req) or self._enter(req), step, *token) for req, *token in sampled]
-        if len(self._waiting) >= _MOST_WAITING:
-            self._flush()
+    def leads(self) -> Iterator[Lead]:
+        for (body,) in self.db.execute("SELECT body FROM leads ORDER BY rowid"):
+            yield Lead(**orjson.loads(body))
 
-    def _enter(self, req: str) -> int:
-        self.db.execute("INSERT OR IGNORE INTO requests (req) VALUES (?)", (req,))
-        (self._ids[req],) = self.db.execute("SELECT id FROM requests WHERE req = ?", (req,)).fetchone()
-        return self._ids[req]
-
-    def _flush(self) -> None:
-        self.db.executemany("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", self._waiting)
-        self._waiting, self._ids = [], {}
-
-    def _index_tokens(self) -> None:
-        self._flush()
-        self.db.execute("CREATE INDEX IF NOT EXISTS tokens_by_request ON tokens (request, pos)")
-
-    def requests(self, containing: str) -> Iterator[str]:
-        for (req,) in self.db.execute("SELECT req FROM requests WHERE instr(req, ?) ORDER BY id", (containing,)):
-            yield req
-
-    def timeline(self, req: str) -> Timeline:
-        self._index_tokens()
-        found = self.db.execute("SELECT id, prompt FROM requests WHERE req = ?", (req,)).fetchone()
-        request, prompt = found or (None, None)
-        query = "SELECT step, pos, token, gap, logprob, returned FROM tokens WHERE request = ? ORDER BY rowid"
-        rows = self.db.execute(query, (request,))
-        return Timeline(req, orjson.loads(prompt) if prompt else None, [Token(*row) for row in rows])
-
-    def first_difference(self, req: str, other: str, pos: int) -> tuple[int, int, int] | None:
-        """The position and the two tokens where two requests that are twins at `pos` first sampled differently.
-
-        None if they never did, or if a prompt parted them first.
-        """
-        timelines = [self.timeline(each) for each in (req, other)]
-        sampled = [{token.pos + 1: token.token for token in each.tokens if token.pos is not None} for each in timelines]
-        mine, theirs = (dict(enumerate(each.prompt or ())) | own for each, own in zip(timelines, sampled, strict=True))
-        at = next((at for at in sorted(mine.keys() & theirs.keys()) if at > pos and mine[at] != theirs[at]), None)
-        return (at, mine[at], theirs[at]) if at is not None and all(at in own for own in sampled) else None
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        pages, size = (self.db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
+        return int(pages * size)

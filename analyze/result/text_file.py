@@ -7,6 +7,7 @@ from typing import Any
 
 UTF16_BOMS = (BOM_UTF16_LE, BOM_UTF16_BE)
 FREE_EXPANSION = 4 << 20  # a small file may compress as well as it likes
+MOST_EXPANSION = 100
 
 
 def is_gzip(raw: "io.BufferedReader[Any]") -> bool:

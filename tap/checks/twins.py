@@ -30,11 +30,14 @@ class LockstepTracker:
         self._step = step.step
         for req in (*step.finished, *(request.req for request in step.admitted)):
             self._last.pop(req, None)
+        if not len(step.rows):
+            return []
         chunks = list(zip(step.device_computed.tolist(), step.counts.tolist(), step.prefill.tolist(), strict=True))
+        reqs, owners = step.reqs, step.row_to_req.tolist()
         history_ids: list[Hashable] = []
-        for owner, digest in zip(step.row_to_req.tolist(), digests.tolist(), strict=True):
-            req = step.reqs[owner]
+        for owner, digest in zip(owners, digests.tolist(), strict=True):
+            req, chunk = reqs[owner], chunks[owner]
             # A decode row whose history was not recorded is in lockstep with nothing.
-            history_ids.append((self._last.get(req, None if step.prefill[owner] else req), chunks[owner]))
+            history_ids.append((self._last.get(req, None if chunk[2] else req), chunk))
             self._last[req] = digest
         return history_ids

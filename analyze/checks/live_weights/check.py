@@ -35,7 +35,7 @@ class LiveWeightsCheck(Check[Step]):
         self._new[rank] = record
 
     def on_step(self, group: StepGroup[Step]) -> None:
-        self._wanted = self._wanted or any(self.context.req in req for req in group.first_rank.reqs)
+        self._wanted = self._wanted or bool(self.context.wanted(group.first_rank).any())
         if (adapters := group.first_rank.adapters) and not self._adapters.issuperset(adapters.loaded):
             self._adapters.update(adapters.loaded)
             self._sends.clear()  # a trainer of adapters sends the same base weights each time

@@ -1,7 +1,7 @@
 """Finds each row's twins, in its batch and before it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +12,28 @@ from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage
 from tapreport.analyze.result.phrases import count, faint_faults
 from tapreport.analyze.result.store import PairStep
-from tapreport.tap.checks.twins import LockstepTracker, twins_in
+from tapreport.tap.checks.twins import LockstepTracker
 from tapreport.tap.checks.weight_history import TwinKeys, WeightHistory
 from tapreport.tap.format import roles
 from tapreport.tap.format.records import Step, has_role
+from tapreport.tap.format.types import Hashes
 from tapreport.tap.noise.gaps import gap_scale
 from tapreport.tap.noise.precision import Precision
 
 from .index import FirstRow, PrefixIndex
 from .pair import Twin, TwinPair
 from .splits import SplitFinder
+
+
+def _with_a_twin(keys: Hashes, earlier: Collection[int]) -> dict[int, list[int]]:
+    """The rows by key, in batch order, for the keys that two rows have or that were seen `earlier`."""
+    ordered = np.sort(keys)
+    shared = {*ordered[1:][ordered[1:] == ordered[:-1]].tolist(), *earlier} - {0}
+    groups = defaultdict(list)
+    for row, key in enumerate(keys.tolist()) if shared else ():
+        if key in shared:
+            groups[key].append(row)
+    return groups
 
 
 class TwinCheck(Check[Step]):
@@ -45,22 +57,21 @@ class TwinCheck(Check[Step]):
         batch = AlignedStep.of(group)
         lead = batch.first_rank
         history_ids, keys = self._advance(group, batch)
+        if not len(lead.rows):
+            return
         self._unkeyed += int(np.count_nonzero((lead.keys == 0) & self.context.wanted(lead)[lead.row_to_req]))
-        self._mixed += sum(req in keys.mixed and self.context.req in req for req in batch.reqs) if keys.mixed else 0
+        self._mixed += sum(req in keys.mixed and self.context.selects(req) for req in batch.reqs) if keys.mixed else 0
         pairs: list[TwinPair] = []
-        new_rows, firsts = [], self._index.lookup(keys.keys)
-        for key, rows in twins_in(keys.keys).items():
+        firsts, is_new = self._index.lookup(keys.keys), keys.keys != 0
+        for key, rows in _with_a_twin(keys.keys, firsts).items():
             row = rows[0] if len(rows) == 1 else self._within_batch(batch, rows, history_ids, keys, pairs)
+            is_new[rows] = False
             if first := firsts.get(key):
                 pairs += self._against_first(first, self._twin(batch, row), keys)
             else:
-                new_rows.append(row)
+                is_new[row] = True
         self._splits.add(batch, pairs)
-        is_broken, scales, reqs = self._splits.broken, self._gap_scales, batch.reqs
-        facts = [
-            (row, reqs[row] in is_broken, reqs[row] in keys.doubtful, scales.get(reqs[row], np.nan)) for row in new_rows
-        ]
-        self._index.add(batch, keys.keys, facts)
+        self._index.add(batch, keys, np.flatnonzero(is_new), self._splits.broken, self._gap_scales)
 
     def finish(self) -> None:
         self._splits.finish()
@@ -84,7 +95,7 @@ class TwinCheck(Check[Step]):
         self._splits.begin_step(batch)
         # A request whose cache is known to be damaged is no witness against the one that was asked for.
         events = (each for step in batch.steps.values() if step.audit for each in step.audit.events if each.is_fault)
-        self._splits.broken.update(req for each in events for req in each.victims if self.context.req not in req)
+        self._splits.broken.update(req for each in events for req in each.victims if not self.context.selects(req))
         for req in lead.finished:
             self._last_match.pop(req, None)
             self._gap_scales.pop(req, None)
@@ -131,7 +142,7 @@ class TwinCheck(Check[Step]):
             self._last_match[twin.req] = first.req, twin.pos
             self._count_identical(first.req, first.step, twin)
             return []
-        earlier = Twin(self._index.batch_of(first), first.row, first.gap_scale or np.nan)
+        earlier = Twin(self._index.load(first.places), first.row, first.gap_scale or np.nan)
         pair = TwinPair(
             earlier, twin, self._headers, self._order, int(keys.keys[twin.row]), self._repeats(earlier, twin)
         )
@@ -181,4 +192,4 @@ class TwinCheck(Check[Step]):
             self.context.store.add_pair(PairStep(twin.step, twin.pos, twin.req, req, step, None, 0, compared, 0.0))
 
     def _wanted(self, req: str, other: str) -> bool:
-        return self.context.req in req or self.context.req in other
+        return self.context.selects(req) or self.context.selects(other)

@@ -15,6 +15,14 @@ from tapreport.tap.noise.distance import Distances
 from tapreport.tap.noise.gaps import signed_gaps
 
 
+class Label(NamedTuple):
+    """What a finding says of a twin."""
+
+    req: str
+    step: int
+    phase: str
+
+
 @dataclass(frozen=True)
 class Twin:
     batch: AlignedStep
@@ -42,6 +50,10 @@ class Twin:
     def phase(self) -> str:
         return self.batch.first_rank.phase_of(self.token)
 
+    @property
+    def label(self) -> Label:
+        return Label(self.req, self.step, self.phase)
+
     def sample(self) -> dict[str, float] | None:
         """What was sampled from it, with the gap between raw logits."""
         samples = self.batch.steps[max(self.batch.steps)].samples
@@ -59,6 +71,7 @@ class PairPlace(NamedTuple):
     key: int
     outvoted: bool
     doubtful: bool
+    labels: tuple[Label, Label]
 
 
 @dataclass(frozen=True)
@@ -75,7 +88,7 @@ class TwinPair:
     @property
     def place(self) -> PairPlace:
         first, second = ((twin.batch.places, twin.row) for twin in (self.first, self.second))
-        return PairPlace(first, second, self.key, self.outvoted, self.doubtful)
+        return PairPlace(first, second, self.key, self.outvoted, self.doubtful, (self.first.label, self.second.label))
 
     @cached_property
     def counterparts(self) -> dict[int, int]:

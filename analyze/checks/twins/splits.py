@@ -18,7 +18,7 @@ from tapreport.tap.noise.precision import Precision
 from .blame import blame
 from .index import PrefixIndex
 from .pair import PairPlace, Twin, TwinPair
-from .wording import split_finding
+from .wording import rounding_note, split_finding
 
 Window = RowWindow[PairPlace]
 
@@ -91,25 +91,34 @@ class SplitFinder:
     def _say(self, judgement: Judgement[PairPlace], req: str, other: str) -> None:
         if not self.broken.isdisjoint((req, other)):
             return
-        place, checkpoint_index, context = judgement.row.place, judgement.checkpoint_index, self._context
-        first, second = (Twin(self._index.load(places), row) for places, row in (place.first, place.second))
-        pair = TwinPair(
-            first, second, context.run.headers, context.order, place.key, judgement.row.lockstep, *place[3:]
-        )
-        widest = pair.distance_at(checkpoint_index)
-        ranks = [rank for rank, distance in pair.by_rank.items() if distance[checkpoint_index] >= widest / 4]
-        ranks = ranks or list(pair.by_rank)
-        blamed = None
-        if judgement.divergence:
-            blamed = blame(pair, ranks[0], checkpoint_index, self._recent, self._earlier(pair))
-        if blamed and judgement.is_fault:
+        place, checkpoint_index = judgement.row.place, judgement.checkpoint_index
+        if judgement.divergence is None:  # there are many of these, and on one rank they need no step to be read again
+            ranks = [rank for rank, *_ in place.second[0]]
+            ranks = ranks if len(ranks) == 1 else _ranks_that_differ(self._pair(judgement), checkpoint_index)
+            self._report(rounding_note(judgement, ranks, self._context.order), checkpoint_index)
+            return
+        ranks = _ranks_that_differ(pair := self._pair(judgement), checkpoint_index)
+        blamed = blame(pair, ranks[0], checkpoint_index, self._recent, self._earlier(pair))
+        if judgement.is_fault:
             self.broken.add(blamed.twin.req)
-        folder = context.run.segments[ranks[0]][0].path.parent
+        folder = self._context.run.segments[ranks[0]][0].path.parent
         self._report(split_finding(pair, judgement, ranks, blamed, folder), checkpoint_index)
+
+    def _pair(self, judgement: Judgement[PairPlace]) -> TwinPair:
+        place, context = judgement.row.place, self._context
+        first, second = (Twin(self._index.load(places), row) for places, row in (place.first, place.second))
+        facts = place.key, judgement.row.lockstep, place.outvoted, place.doubtful
+        return TwinPair(first, second, context.run.headers, context.order, *facts)
 
     def _earlier(self, pair: TwinPair) -> Twin | None:
         """The first row that had their prefix, if an earlier step did."""
         first = self._index.lookup(np.array([pair.key], np.uint64)).get(pair.key)
-        if first is None or first.suspect or (batch := self._index.batch_of(first)).places == pair.second.batch.places:
+        if first is None or first.suspect or first.places == pair.second.batch.places:
             return None
-        return Twin(batch, first.row)
+        return Twin(self._index.load(first.places), first.row)
+
+
+def _ranks_that_differ(pair: TwinPair, checkpoint_index: int) -> list[int]:
+    widest = pair.distance_at(checkpoint_index)
+    ranks = [rank for rank, distance in pair.by_rank.items() if distance[checkpoint_index] >= widest / 4]
+    return ranks or list(pair.by_rank)

@@ -8,80 +8,80 @@ import numpy as np
 
 from tapreport.analyze.checks.base import deeper
 from tapreport.analyze.checks.row_window import Judgement, within_rounding
+from tapreport.analyze.reader.checkpoints import CheckpointOrder
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import agree_through, count, drifts, percent, ranks_named, why_unproved, wide_lead
 
 from .blame import Blame
-from .pair import PairPlace, Twin, TwinPair
+from .pair import Label, PairPlace, Twin, TwinPair
 
 _OLD_WEIGHTS = "A weight update could explain it: the cache of one may be partly from older weights."
 
 
-def split_finding(
-    pair: TwinPair, judgement: Judgement[PairPlace], ranks: list[int], blamed: Blame | None, folder: Path
-) -> Finding:
-    """A twin is `blamed` unless they differ only by rounding."""
-    twin, other = (blamed.twin, blamed.other) if blamed else (pair.second, pair.first)
-    distance, checkpoint_index = judgement.distance, judgement.checkpoint_index
-    where = pair.order.locate(checkpoint_index, ~np.isnan(distance))
-    differing, compared = pair.order.differing(distance), int((~np.isnan(distance)).sum())
-    largest = float(np.nanmax(np.where([each.discrete for each in pair.order.checkpoints], 0, distance)))
-    names = f"{_name(pair.first, pair.second)} and {_name(pair.second, pair.first)}"
-    rank = ranks[0] if twin is pair.second else pair.counterparts[ranks[0]]
-    evidence: dict[str, Any] = {
+def rounding_note(judgement: Judgement[PairPlace], ranks: list[int], order: CheckpointOrder) -> Finding:
+    other, twin = judgement.row.place.labels
+    fields = _fields(judgement, twin, other, ranks, order)
+    fields.update(rank=ranks[0], last_good=None)
+    rows, title = count(judgement.rows, "row"), f"twins round differently, most at {fields['checkpoint']}"
+    message = f"{_names(judgement.row.place)} differ in {rows}, and most by {percent(judgement.size)}."
+    return Finding("pair_split", "note", title, f"{message} {within_rounding(judgement)}", **fields)
+
+
+def _fields(
+    judgement: Judgement[PairPlace], twin: Label, other: Label, ranks: list[int], order: CheckpointOrder
+) -> dict[str, Any]:
+    distance = judgement.distance
+    differing = order.differing(distance)
+    evidence = {
         "distance": judgement.size,
-        "largest_distance": largest,
+        "largest_distance": float(np.nanmax(np.where([each.discrete for each in order.checkpoints], 0, distance))),
         "noise": judgement.noise,
         "rows": judgement.rows,
+        "differing": len(differing),
+        "compared": int((~np.isnan(distance)).sum()),
+        "checkpoints": differing[:40],
+        "other_step": other.step,
+        "lockstep": judgement.row.lockstep,
     }
-    evidence |= {"differing": len(differing), "compared": compared, "checkpoints": differing[:40]}
-    evidence |= {"other_step": other.step, "lockstep": pair.lockstep}
-    fields: dict[str, Any] = {
-        "step": twin.step,
-        "rank": rank,
-        "ranks": ranks,
-        "req": twin.req,
-        "other_req": other.req,
-        "pos": twin.pos,
-    }
-    if blamed is None:
-        message = f"{names} differ in {count(judgement.rows, 'row')}, and most by {percent(judgement.size)}."
-        where["last_good"] = None
-        title = f"twins round differently, most at {where['checkpoint']}"
-        return Finding(
-            "pair_split",
-            "note",
-            title,
-            f"{message} {within_rounding(judgement)}",
-            evidence=evidence,
-            **fields,
-            **where,
-        )
+    where = {"step": twin.step, "ranks": ranks, "req": twin.req, "other_req": other.req, "pos": judgement.row.pos}
+    return where | order.locate(judgement.checkpoint_index, ~np.isnan(distance)) | {"evidence": evidence}
+
+
+def split_finding(
+    pair: TwinPair, judgement: Judgement[PairPlace], ranks: list[int], blamed: Blame, folder: Path
+) -> Finding:
+    """For twins that differ by more than rounding."""
+    twin, other = blamed.twin, blamed.other
+    rank = ranks[0] if twin is pair.second else pair.counterparts[ranks[0]]
+    fields = _fields(judgement, twin.label, other.label, ranks, pair.order)
+    fields.update(rank=rank, pos=twin.pos)
+    largest, differing, compared = map(fields["evidence"].get, ("largest_distance", "differing", "compared"))
     widest = f", the widest by {percent(largest)}" if np.isfinite(largest) else ""
     sentences = [
-        f"{names} {agree_through(where['last_good'])}{_how(pair, judgement, ranks)}.",
-        f"{len(differing)} of {count(compared, 'checkpoint')} differ{widest}.",
+        f"{_names(judgement.row.place)} {agree_through(fields['last_good'])}{_how(pair, judgement, ranks)}.",
+        f"{differing} of {count(compared, 'checkpoint')} differ{widest}.",
         *_extent(judgement),
         f"{twin.req} looks wrong: {blamed.why}." if blamed.why else "The tap cannot tell which one is wrong.",
     ]
     if judgement.is_fault and not (pair.doubtful and np.isfinite(judgement.size)):
-        title, advice = f"twins split at {where['checkpoint']}", _next_command(pair, twin, other, rank, folder)
-        return Finding(
-            "pair_split", "fault", title, " ".join(sentences), evidence=evidence, next=advice, **fields, **where
-        )
+        title, advice = f"twins split at {fields['checkpoint']}", _next_command(pair, twin, other, rank, folder)
+        return Finding("pair_split", "fault", title, " ".join(sentences), next=advice, **fields)
     sentences.append(
         _OLD_WEIGHTS if pair.doubtful else why_unproved(pair.headers[rank].moe, pair.headers[rank].quantized)
     )
     advice = (
         f"{shlex.join(['tapreport', 'reference', str(folder), '--req', twin.req])}, or send it again at VLLM_TAP=deep"
     )
-    title = f"twins differ beyond rounding at {where['checkpoint']}"
-    fields |= {"evidence": evidence, "next": advice, "missing_evidence": True}
-    return Finding("unexplained", "note", title, " ".join(sentences), **fields, **where)
+    title = f"twins differ beyond rounding at {fields['checkpoint']}"
+    fields |= {"next": advice, "missing_evidence": True}
+    return Finding("unexplained", "note", title, " ".join(sentences), **fields)
 
 
-def _name(twin: Twin, other: Twin) -> str:
-    return twin.req if twin.batch.places == other.batch.places else f"{twin.req} ({twin.phase}, step {twin.step})"
+def _names(place: PairPlace) -> str:
+    together = place.first[0] == place.second[0]
+    return " and ".join(
+        each.req if together else f"{each.req} ({each.phase}, step {each.step})" for each in place.labels
+    )
 
 
 def _how(pair: TwinPair, judgement: Judgement[PairPlace], ranks: list[int]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tapreport.analyze.cli.options import Json, epilog
+from tapreport.analyze.cli.options import Json, Redact, epilog
 from tapreport.analyze.cli.output import finish
 from tapreport.analyze.result.errors import InputError
 
@@ -25,6 +25,7 @@ def compare(
         float | None, typer.Option(metavar="X", help="The relative error that counts, in place of the noise floor.")
     ] = None,
     as_json: Json = False,
+    redact: Redact = False,
 ) -> None:
     """Compare one row of two dumps, checkpoint by checkpoint."""
     if rel is not None and not rel >= 0:
@@ -32,4 +33,4 @@ def compare(
     # Imported here, because it brings torch.
     from tapreport.analyze.diff.dumps.judge import compare_dumps
 
-    finish(compare_dumps(decode, prefill, pos, req or [], rel), as_json)
+    finish(compare_dumps(decode, prefill, pos, req or [], rel), as_json, redact=redact)

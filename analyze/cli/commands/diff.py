@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from tapreport.analyze.cli.options import Html, Json, Req, RunId, Steps, Tokenizer, epilog, foreign_formats, step_range
+from tapreport.analyze.cli.options import (
+    Html,
+    Json,
+    Redact,
+    Req,
+    RunId,
+    Steps,
+    Tokenizer,
+    epilog,
+    foreign_formats,
+    step_range,
+)
 from tapreport.analyze.cli.output import finish
 from tapreport.analyze.result.errors import InputError
 
@@ -27,6 +38,7 @@ def diff(
     tokenizer: Tokenizer = None,
     html: Html = None,
     as_json: Json = False,
+    redact: Redact = False,
 ) -> None:
     """Find the first position and layer where a run diverges from a good one."""
     if max_logprob_diff is not None and not max_logprob_diff >= 0:
@@ -37,4 +49,6 @@ def diff(
 
     formats = foreign_formats()
     sources = Source(good, good_run, formats=formats), Source(bad, run, step_range(steps), req, formats=formats)
-    finish(diff_result(diff_runs(*sources, tokenizer, max_logprob_diff), with_heat=html is not None), as_json, html)
+    finish(
+        diff_result(diff_runs(*sources, tokenizer, max_logprob_diff), with_heat=html is not None), as_json, html, redact
+    )

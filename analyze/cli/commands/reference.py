@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from tapreport.analyze.cli.options import Html, Json, Req, RunId, Steps, Tokenizer, epilog, foreign_formats, step_range
+from tapreport.analyze.cli.options import (
+    Html,
+    Json,
+    Redact,
+    Req,
+    RunId,
+    Steps,
+    Tokenizer,
+    epilog,
+    foreign_formats,
+    step_range,
+)
 from tapreport.analyze.cli.output import finish
 
 
@@ -26,6 +37,7 @@ def reference(
     tokenizer: Tokenizer = None,
     html: Html = None,
     as_json: Json = False,
+    redact: Redact = False,
 ) -> None:
     """Feed a run's tokens through transformers, and find the first layer where the engine diverges from it."""
     from tapreport.analyze.diff.recording import Source
@@ -34,4 +46,4 @@ def reference(
 
     source = Source(folder, run, step_range(steps), req, formats=foreign_formats())
     outcome = check_against_reference(source, Options(model, device, trust_remote_code, tokenizer))
-    finish(reference_result(outcome, with_heat=html is not None), as_json, html)
+    finish(reference_result(outcome, with_heat=html is not None), as_json, html, redact)

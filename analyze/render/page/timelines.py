@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from tapreport.analyze.render.request_facts import fact_lines
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import shortened
-from tapreport.analyze.result.timelines import Decode, Timeline, Timelines, Token
+from tapreport.analyze.result.timelines import Decode, Lead, Timeline, Timelines, Token
 
 from .text import fitted
 
@@ -33,15 +34,20 @@ class TimelineView(NamedTuple):
     before: int  # the tokens that are left out at each end
     after: int
     tokens: list[TokenView]
+    facts: Sequence[tuple[str, str]] = ()
 
 
-def timeline_views(timelines: Timelines, findings: Sequence[Finding]) -> tuple[list[TimelineView], int]:
-    """The first few, starting with those that the findings name, and how many that leaves out."""
+def timeline_views(
+    timelines: Timelines, findings: Sequence[Finding], leads: Sequence[Lead]
+) -> tuple[list[TimelineView], int]:
+    """The first few, starting with those that the findings and the leads name, and how many that leaves out."""
     named = dict.fromkeys(req for finding in findings for req in (finding.req, finding.other_req) if req)
+    named.update(dict.fromkeys(lead.req for lead in leads))
     # In a diff, the other request is of the other run.
-    known = (req for req in named if req in timelines.source.requests(req))
+    known = (req for req in named if req in timelines.source)
     reqs = list(dict.fromkeys(chain(known, islice(timelines.requests(), _MOST_REQUESTS))))[:_MOST_REQUESTS]
     views = [_timeline(timelines.of(req), timelines.decode, findings) for req in reqs]
+    views = [view._replace(facts=fact_lines(timelines, req)) for view, req in zip(views, reqs, strict=True)]
     return views, sum(req not in reqs for req in timelines.requests())
 
 

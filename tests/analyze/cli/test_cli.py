@@ -118,6 +118,12 @@ def test_a_report_imports_neither_torch_nor_vllm(tap):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_tap(tmp_path, monkeypatch):
     held = []
+    buffers = {
+        "checks.twins.index": ["_MOST_WAITING", "_MOST_LOADED_BYTES"],
+        "result.output_store": ["_MOST_WAITING"],
+        "result.prompt_store": ["_MOST_REMEMBERED"],
+        "result.request_store": ["_MOST_REMEMBERED"],
+    }
 
     class Gauge(Check):
         def on_step(self, group):
@@ -128,6 +134,9 @@ def test_memory_does_not_grow_with_the_tap(tmp_path, monkeypatch):
             held.append(tracemalloc.get_traced_memory()[0])
             return []
 
+    for module, limits in buffers.items():
+        for limit in limits:
+            monkeypatch.setattr(f"tapreport.analyze.{module}.{limit}", 8)
     monkeypatch.setattr(checks, "CHECKS", [Gauge, *checks.CHECKS])
     for requests in (4, 100, 400):  # the first fills caches
         asks = [Ask(f"r{i}", (i // 2, 1), start=i + 1, steps=3) for i in range(requests)]

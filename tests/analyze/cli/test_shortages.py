@@ -68,7 +68,7 @@ def test_no_room_for_temporary_files(tap, command):
 
 @pytest.mark.parametrize("allocate", [lambda: bytearray(1 << 60), lambda: torch.empty(1 << 58)])
 def test_no_memory(tap, cli, monkeypatch, allocate):
-    monkeypatch.setattr(run, "store_tokens", lambda *args: allocate())
+    monkeypatch.setattr(run, "find_leads", lambda *args: allocate())
     result = cli(record(tap))
     assert (result.code, result.err.startswith("tapreport: out of memory"), result.err.count("\n")) == (2, True, 1)
 

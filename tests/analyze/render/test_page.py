@@ -1,6 +1,5 @@
 import io
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -172,10 +171,15 @@ def test_no_run_makes_a_page_of_5_mb(tmp_path):
         for step in range(0, steps, 7)
     ]
     tokens = [Token(step, step, 123_456, 0.123456) for step in range(steps)]
-    source = SimpleNamespace(
-        requests=lambda containing: (f"{text}{i}" for i in range(100)),
-        timeline=lambda req: Timeline(req, list(range(steps)), tokens),
-    )
+
+    class Source(list):
+        def ids(self, containing):
+            return iter(self)
+
+        def timeline(self, req):
+            return Timeline(req, list(range(steps)), tokens)
+
+    source = Source(f"{text}{i}" for i in range(100))
     timelines, tables = Timelines(source, decode=lambda ids: text), [Table(text, [[text]] * 500)]
     checks = [Coverage(text, bool(i % 2), reason=text) for i in range(500)]
     facts = {f"{i}{text}": text for i in range(500)}
