@@ -38,6 +38,7 @@ MAY_IMPORT = {
     "analyze/glm53": f"{READING} analyze/checks",
     "analyze/diff": f"{READING} tap/settings tap/noise",
     "analyze/probe": f"{READING} analyze/checks analyze/diff",
+    "analyze/watch": f"{READING} analyze/checks",
     "analyze/reference": f"{READING} analyze/diff tap/settings",
     "analyze/weights": "analyze/result",
     "analyze/render": "analyze/result tap/format",
@@ -52,6 +53,7 @@ LIBRARIES = {
     "analyze/reader/dump analyze/diff/dumps",
     "vllm": "hooks/vllm",
     "transformers": "hooks/reference",
+    "prometheus_client": "analyze/watch/metrics analyze/cli/watch_loop",
     "jinja2": "analyze/render/html",
 }
 

@@ -105,8 +105,7 @@ class Check(Generic[R]):
 
     def report(self, finding: Finding, checkpoint_index: int | None = None, after: str | None = None) -> None:
         """The last two arguments order it within its step: see `order_in_step`."""
-        named = [req for req in (finding.req, finding.other_req, *(finding.victims or ())) if req]
-        if self.context.among is not None and finding.req and not any(map(self.context.selects, named)):
+        if self.context.among is not None and finding.req and not any(map(self.context.selects, _named(finding))):
             return
         if finding.severity == "fault" and not finding.next:
             finding = replace(finding, next=advice_for(finding.kind, self.context.engine))
@@ -136,6 +135,13 @@ class Check(Generic[R]):
 
     def coverage(self) -> list[Coverage]:
         raise NotImplementedError
+
+
+def _named(finding: Finding) -> list[str]:
+    """Every request that it names, among other texts."""
+    in_evidence = (item for value in finding.evidence.values() if isinstance(value, list) for item in value)
+    names = finding.req, finding.other_req, *(finding.victims or ()), *in_evidence
+    return [name for name in names if isinstance(name, str)]
 
 
 class Reported:

@@ -41,10 +41,19 @@ class ReplicatedCheckpoints:
 
     def close(self, reqs: list[str] | None) -> None:
         """Those requests have ended, or with None all."""
+        if reqs is None and self._context.is_live:
+            self._judge_so_far()
+            return
         for req in list(self._windows) if reqs is None else reqs:
             for window in self._windows.pop(req, {}).values():
                 self._say(req, self._judge.judge(window, self._precision, is_last=True))
             self._broken.discard(req)
+
+    def _judge_so_far(self) -> None:
+        for req, windows in self._windows.items():
+            for so_far in filter(None, (window.so_far() for window in windows.values())):
+                if (judgement := self._judge.judge(so_far, self._precision, is_last=False)).divergence:
+                    self._say(req, judgement)
 
     def compare(self, steps: dict[int, Step]) -> int:
         """For one stage's ranks. Returns how many rows it compared."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -68,7 +69,15 @@ class RowWindow(Generic[T]):
         self.rows: list[WindowRow[T]] = []
         self.drawn = 0  # of those rows
         self.dropped = 0
+        self._last_copied: WindowRow[T] | None = None
         self.worst: Judgement[T] | None = None
+
+    def so_far(self) -> "RowWindow[T] | None":
+        """A copy to judge while this goes on gathering. None if it has had no row since the last."""
+        if self.rows[-1] is self._last_copied:
+            return None
+        self._last_copied = self.rows[-1]
+        return copy(self)
 
     @property
     def is_full(self) -> bool:

@@ -1,7 +1,7 @@
 """Which steps and requests of a run a query asks about."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from tapreport.analyze.reader.replica import Replica
@@ -17,6 +17,7 @@ from .formats import token_reader
 from .query import Query
 from .search import TextMatcher, at_most, ran_in, store_whole_requests
 
+_NO_STEPS = StepRange(0, -1)
 _NO_TOKENIZER = "--text needs the model's tokenizer.json: name it with --tokenizer, and install `tokenizers`"
 
 
@@ -24,10 +25,17 @@ _NO_TOKENIZER = "--text needs the model's tokenizer.json: name it with --tokeniz
 class Scope:
     run: Run
     store: ResultStore
-    steps: StepRange  # those of all its replicas
-    steps_by_rank: dict[int, StepRange] = field(default_factory=dict)  # for a stretch of time: each counts its own
+    steps_by_rank: dict[int, StepRange]  # each replica counts its own, so they differ for a stretch of time
     # The requests that a search found, which has left them in the store. None: there was no search.
     among: dict[str, None] | None = None
+
+    @property
+    def steps(self) -> StepRange:
+        """Those of all its replicas."""
+        firsts, lasts = zip(
+            *((own.first, own.last) for own in self.steps_by_rank.values() if own is not _NO_STEPS), strict=True
+        )
+        return StepRange(None if None in firsts else min(firsts), None if None in lasts else max(lasts))
 
 
 def find_scopes(path: Path, runs: Sequence[Run], query: Query) -> tuple[list[Scope], list[Run]]:
@@ -43,23 +51,22 @@ def find_scopes(path: Path, runs: Sequence[Run], query: Query) -> tuple[list[Sco
             unsearched.append(run)
             continue
         if matcher or (query.req and query.window):
-            steps = dict.fromkeys(run.segments, query.steps) | by_rank
             for replica in Replica.all_of(run):
-                store_whole_requests(store, replica, steps[replica.ranks[0]], token_reader(run))
-            candidates = ran_in(store.requests, query.req, steps)
+                store_whole_requests(store, replica, by_rank[replica.ranks[0]], token_reader(run))
+            candidates = ran_in(store.requests, query.req, by_rank)
             among = at_most(req for req in candidates if not matcher or matcher.is_in(store.requests, req))
             searched += len(store.requests)
         if among or not matcher:
-            scopes.append(Scope(run, store, _hull(list(by_rank.values()) or [query.steps]), by_rank, among))
+            scopes.append(Scope(run, store, by_rank, among))
     if not scopes:
         raise _no_such_text(path, query, searched, unsearched, len(timed))
     return scopes, unsearched
 
 
 def _steps_by_rank(run: Run, query: Query) -> dict[int, StepRange] | None:
-    """None if no step of the run is in the stretch of time. Empty if none was asked for."""
+    """None if no step of the run is in the stretch of time."""
     if not query.window:
-        return {}
+        return dict.fromkeys(run.segments, query.steps)
     found: dict[int, StepRange] = {}
     for replica in Replica.all_of(run):
         own = query.window.steps_of(replica)
@@ -67,18 +74,10 @@ def _steps_by_rank(run: Run, query: Query) -> dict[int, StepRange] | None:
     return found if any(own is not _NO_STEPS for own in found.values()) else None
 
 
-_NO_STEPS = StepRange(0, -1)
-
-
 def _overlap(a: StepRange, b: StepRange) -> StepRange:
     first = max((end for end in (a.first, b.first) if end is not None), default=None)
     last = min((end for end in (a.last, b.last) if end is not None), default=None)
     return _NO_STEPS if first is not None and last is not None and first > last else StepRange(first, last)
-
-
-def _hull(ranges: list[StepRange]) -> StepRange:
-    firsts, lasts = zip(*((own.first, own.last) for own in ranges if own is not _NO_STEPS), strict=True)
-    return StepRange(None if None in firsts else min(firsts), None if None in lasts else max(lasts))
 
 
 def _matcher(run: Run, query: Query) -> TextMatcher | None:

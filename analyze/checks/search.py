@@ -2,11 +2,12 @@
 
 import unicodedata
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from tapreport.analyze.reader.replica import Replica
+from tapreport.analyze.reader.timelines import store_cut_off
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.request_store import RequestStore, final_tokens
 from tapreport.analyze.result.store import ResultStore
@@ -25,7 +26,7 @@ _MARGIN = 16  # tokens: the first and last few of a piece may spell something el
 def store_whole_requests(store: ResultStore, replica: Replica, steps: StepRange, store_tokens: TokenReader) -> None:
     """Those that ran in `steps`, from their admission to their end, and some others."""
     running: set[str] = set()
-    for group in replica.groups(_earliest_admission(replica, steps)):
+    for group in replica.groups(_earliest_admission(replica, steps), partial(store_cut_off, store.requests)):
         step = group.first_rank
         if steps.last is not None and isinstance(step, Step):
             running.difference_update(step.finished)

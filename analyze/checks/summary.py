@@ -103,7 +103,7 @@ def _host(run: Run) -> str:
 
 
 def _hosts(run: Run) -> list[str]:
-    return list(dict.fromkeys(filter(None, (getattr(header, "host", None) for header in run.headers.values()))))
+    return list(dict.fromkeys(filter(None, (header.host for header in run.headers.values()))))
 
 
 def _pair_line(pair: PairStep) -> str:

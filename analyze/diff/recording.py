@@ -61,8 +61,8 @@ class Recording:
         self.run, self.header = _choose_run(tap, source)
         self.store = ResultStore(self.run.replicas, self.run.started)
         # From the start, as a request's tokens and settings are recorded only when it is admitted.
-        read_from = None if source.whole else source.steps.first
-        reader = RunReader(tap, self.run, self.store, source.steps, read_from, draws=True)
+        steps = dict.fromkeys(self.run.segments, source.steps)
+        reader = RunReader(tap, self.run, self.store, steps, from_start=source.whole, draws=True)
         self.other_runs, self.strip = reader.other_runs, reader.strip
         self.shard_map = ShardMap(self.run.headers)
         self.dumps: dict[tuple[int, int], Path] = {}  # by step and rank

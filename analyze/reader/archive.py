@@ -52,16 +52,9 @@ def members(archive: Path, wanted: Wanted) -> dict[Path, Path]:
     return _unpack(archive, wanted, (status.st_ino, status.st_size, status.st_mtime_ns)).files
 
 
-def on_disk(path: Path, wanted: Wanted) -> Path:
-    """Where a file can be opened. `wanted` chooses those that are unpacked with it."""
-    for unpacked in reversed(_UNPACKED):
-        if path in unpacked.files:
-            return unpacked.files[path]
-    if path.exists() or (archive := containing_archive(path)) is None:
-        return path
-    if path not in (found := members(archive, wanted)):
-        raise InputError(f"{archive} has no member {path.relative_to(archive)}")
-    return found[path]
+def on_disk(path: Path) -> Path:
+    """Where a file can be opened: at its own path, unless it was unpacked."""
+    return next((each.files[path] for each in reversed(_UNPACKED) if path in each.files), path)
 
 
 def _kind(path: Path) -> str | None:

@@ -29,7 +29,7 @@ def find_files(path: Path) -> list[Path]:
     if not path.is_dir():
         cause = "is not a folder or a regular file" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}", redacted=f"the tap's path {cause}")
-    if files := _walk(path):
+    if files := walk(path):
         return files
     raise InputError(
         f"no tap-rank*.jsonl in {path}: was the server started with VLLM_TAP=1 and this VLLM_TAP_DIR?",
@@ -37,7 +37,7 @@ def find_files(path: Path) -> list[Path]:
     )
 
 
-def _walk(top: Path) -> list[Path]:
+def walk(top: Path) -> list[Path]:
     files: list[Path] = []
     refusals: list[OSError] = []
     for folder, subfolders, names in os.walk(top, onerror=refusals.append, followlinks=True):

@@ -13,7 +13,7 @@ from tapreport.tap.format.codec import decode
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.types import Floats
 
-from .archive import on_disk
+from .archive import containing_archive, members
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def _is_dump(name: str) -> bool:
 
 
 def load_dump(path: Path) -> Dump:
-    if not (file := on_disk(path, _is_dump)).is_file():
+    archive = None if path.exists() else containing_archive(path)
+    if not (file := members(archive, _is_dump).get(path, path) if archive else path).is_file():
         raise InputError(f"{path} {'is a folder, not a dump' if path.is_dir() else 'does not exist'}")
     try:
         data = torch.load(file, map_location="cpu", weights_only=True)

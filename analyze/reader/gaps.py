@@ -71,22 +71,24 @@ class GapFinder:
         return self._steps.first is None and any(a <= first and last <= b for a, b in self._removed[rank])
 
     def _missing(self, ranks: list[int], first: int, last: int) -> None:
-        if not (ranks := [rank for rank in ranks if not self._is_excused(rank, first, last)]):
-            return
-        everyone = len(ranks) == len(self._progress)
-        finding = Finding(
-            "missing_steps",
-            "note",
-            "steps are missing",
-            f"There is no record of {steps_named(first, last)} on {ranks_named(ranks)}."
-            + (" The recorder may have dropped them, or VLLM_TAP_MAX_MB removed them." if everyone else ""),
-            step=first,
-            rank=ranks[0] if len(ranks) == 1 else None,
-            ranks=ranks,
-            evidence={"last_step": last},
-            missing_evidence=True,
-        )
-        self._store.add_finding(finding)
+        if ranks := [rank for rank in ranks if not self._is_excused(rank, first, last)]:
+            self._store.add_finding(missing_steps(ranks, first, last, len(ranks) == len(self._progress)))
+
+
+def missing_steps(ranks: list[int], first: int, last: int, everyone: bool) -> Finding:
+    """`everyone` says that no rank has them."""
+    return Finding(
+        "missing_steps",
+        "note",
+        "steps are missing",
+        f"There is no record of {steps_named(first, last)} on {ranks_named(ranks)}."
+        + (" The recorder may have dropped them, or VLLM_TAP_MAX_MB removed them." if everyone else ""),
+        step=first,
+        rank=ranks[0] if len(ranks) == 1 else None,
+        ranks=ranks,
+        evidence={"last_step": last},
+        missing_evidence=True,
+    )
 
 
 def missing_rank(rank: int, others: Sequence[Run] = ()) -> Finding:

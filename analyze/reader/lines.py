@@ -13,14 +13,15 @@ from typing import Any
 import orjson
 
 from tapreport.analyze.result.errors import InputError, VanishedError
-from tapreport.analyze.result.text_file import FREE_EXPANSION, UTF16_BOMS, is_gzip, open_bytes
+from tapreport.analyze.result.text_file import FREE_EXPANSION, MOST_EXPANSION, UTF16_BOMS, is_gzip, open_bytes
 from tapreport.tap.format.records import LOST_MARK
+
+from .archive import on_disk
 
 LONGEST_STEP = 1 << 30
 LONGEST_HEADER = 1 << 30  # in format 1, it has every live request's tokens
 LONGEST_OTHER = 64 << 20
 DEEPEST = 64
-MOST_EXPANSION = 100
 _CHUNK = 4 << 20
 
 _UNREADABLE = {
@@ -50,7 +51,7 @@ class TapFile:
         self.path, self._raw = path, raw
         self.packed = is_gzip(raw)
         self._file = open_bytes(raw)
-        self.seek, self.read = self._file.seek, self._file.read
+        self.seek, self.read, self.fileno = self._file.seek, self._file.read, raw.fileno
 
     def refuse_other_formats(self) -> None:
         self.seek(0)
@@ -96,7 +97,7 @@ def _longest(start: bytes) -> int:
 def open_file(path: Path, jumps: bool = False) -> Iterator[TapFile]:
     """`jumps` says that most of it will be passed over, so that reading ahead would be wasted."""
     try:
-        with io.BufferedReader(io.FileIO(path), 1 << (13 if jumps else 18)) as raw:
+        with io.BufferedReader(io.FileIO(on_disk(path)), 1 << (13 if jumps else 18)) as raw:
             yield TapFile(path, raw)
     except FileNotFoundError:
         raise VanishedError(f"{path} was removed while it was being read: report on a copy of the folder") from None

@@ -1,6 +1,6 @@
 """The one loop over a run's replicas, ranks and steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,15 +23,17 @@ class RunReader:
         tap: Tap,
         run: Run,
         store: ResultStore,
-        steps: StepRange,
-        read_from: int | None,
+        steps: Mapping[int, StepRange],
         *,
+        warm_up: bool = False,
+        from_start: bool = False,
         on_between_steps: Callable[[int, BetweenSteps], None] | None = None,
         draws: bool = False,
     ) -> None:
-        """It reads from step `read_from`, which may be before `steps`. `on_between_steps` is given the rank.
+        """`steps` are by rank. It also yields the one before them to `warm_up`, or all before them `from_start`.
 
-        `draws` is for a page: the reader then fills in `strip`, and reads every hash.
+        `on_between_steps` is given the rank. `draws` is for a page: the reader then fills in `strip`,
+        and reads every hash.
         """
         self._run, self._store, self._steps, self._on_between_steps = run, store, steps, on_between_steps
         self.other_runs = [other for other in tap.runs if other is not run]
@@ -40,7 +42,7 @@ class RunReader:
         self.streams: dict[int, RankStream[Any]] = {
             rank: RankStream(
                 segments,
-                replace(steps, first=read_from),
+                _to_read(steps[rank], warm_up, from_start),
                 partial(self._on_error, rank),
                 partial(self._pass_on, rank) if on_between_steps else None,
                 skim=not (draws and run.foreign),
@@ -55,9 +57,12 @@ class RunReader:
     def __iter__(self) -> Iterator[StepGroup[Any]]:
         for ranks in self._run.replicas:
             present = {rank: self.streams[rank] for rank in ranks if rank in self.streams}
-            gaps = GapFinder(self._store, {rank: self._run.left_out(rank) for rank in present}, self._steps)
+            if not present:
+                continue
+            steps = self._steps[min(present)]
+            gaps = GapFinder(self._store, {rank: self._run.left_out(rank) for rank in present}, steps)
             for group in merge_ranks(present):
-                if group.step in self._steps:
+                if group.step in steps:
                     gaps.on_step(group)
                     if self.strip:
                         self.strip.add(group.step, group.records | group.digests)
@@ -71,9 +76,13 @@ class RunReader:
         return any(stream.goes_on for stream in self.streams.values())
 
     def _on_error(self, rank: int, record: ErrorRecord) -> None:
-        if self._steps.overlaps(record.step, record.last_step):
+        if self._steps[rank].overlaps(record.step, record.last_step):
             self._store.add_finding(recorder_error(rank, record))
 
     def _pass_on(self, rank: int, step: int, record: BetweenSteps) -> None:
-        if self._on_between_steps and max(step, 1) in self._steps:
+        if self._on_between_steps and max(step, 1) in self._steps[rank]:
             self._on_between_steps(rank, record)
+
+
+def _to_read(steps: StepRange, warm_up: bool, from_start: bool) -> StepRange:
+    return replace(steps, first=None if from_start else steps.first and steps.first - warm_up)

@@ -1,5 +1,6 @@
 """Groups a folder's files into runs: one for each start of a server."""
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -110,10 +111,11 @@ def open_tap(path: Path, formats: Sequence[ForeignFormat] = (), thorough: bool =
     if strays and not segments:
         raise InputError(why_unusable(next(iter(strays))))
     by_format = [each.group_runs([segment for segment in segments if segment.foreign is each]) for each in formats]
-    by_format = sorted(filter(None, [*by_format, _own_runs(segments)]), key=lambda runs: runs[-1].started)
+    by_format = sorted(filter(None, [*by_format, own_runs(segments)]), key=lambda runs: runs[-1].started)
     runs = [run for own in by_format for run in own]
     # Subfolders may hold more ranks of the folder's own runs. A run that lies wholly in one is read only on request.
-    runs.sort(key=lambda run: any(file.parent == path for file in run.paths))
+    top = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files] or [path]))
+    runs.sort(key=lambda run: any(file.parent == top for file in run.paths))
     return Tap(runs, strays, [file for file, found in files.items() if not found.segments])
 
 
@@ -127,7 +129,7 @@ def fullest_copy(copies: list[Segment]) -> Segment:
     return max(copies, key=size) if len(copies) > 1 else copies[0]
 
 
-def _own_runs(segments: list[Segment]) -> list[Run]:
+def own_runs(segments: list[Segment]) -> list[Run]:
     copies = defaultdict(list)
     by_id: dict[str, Run] = {}
     for segment in segments:

@@ -67,6 +67,19 @@ def find_segments(files: list[Path], formats: Sequence[ForeignFormat], thorough:
     return found
 
 
+def first_segment(path: Path) -> Segment | None:
+    """Of a file that the recorder is writing. None until its header is whole."""
+    with open_file(path, jumps=True) as file:
+        line = file.line_at(0)
+    found = FileSegments()
+    try:
+        if line.endswith(b"\n"):
+            _take_line(found, (), path, 0, line)
+    except ValueError as error:
+        raise InputError(f"{locate(path, 0)}: {error}") from None
+    return next(iter(found.segments), None)
+
+
 def _search(path: Path, formats: Sequence[ForeignFormat], thorough: bool, only_first: bool) -> FileSegments:
     found = FileSegments()
     with open_file(path, jumps=True) as file:

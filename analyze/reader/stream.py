@@ -130,12 +130,7 @@ class RankStream(Generic[R]):
     def _records(self, segment: Segment) -> Iterator[tuple[R | RankDigest, int]]:
         # A live server's disk budget may remove a segment, whose steps are then reported missing.
         with suppress(VanishedError), open_file(segment.path, self._skims(segment)) as file:
-            target = self._first - (_WRITER_LAG if segment.header else 0)
-            if segment.header and segment.holds == JOURNAL:
-                self._journal = JournalDecoder(len(segment.header.checkpoints))
-                offset = seek_keyframe(file, target, segment.start, segment.end, self._journal)
-            else:
-                offset = seek_step(file, target, segment.start, segment.end) if target > 1 else segment.start
+            offset = self._start_of(segment, file)
             while segment.end is None or offset < segment.end:
                 record, following = self._read(segment, file, offset)
                 if following == offset:
@@ -143,6 +138,14 @@ class RankStream(Generic[R]):
                 if record is not None and record.step >= self._first:
                     yield record, offset
                 offset = following
+
+    def _start_of(self, segment: Segment, file: TapFile) -> int:
+        """The offset to read a segment from."""
+        target = self._first - (_WRITER_LAG if segment.header else 0)
+        if segment.header and segment.holds == JOURNAL:
+            self._journal = JournalDecoder(len(segment.header.checkpoints))
+            return seek_keyframe(file, target, segment.start, segment.end, self._journal)
+        return seek_step(file, target, segment.start, segment.end) if target > 1 else segment.start
 
     def _read(self, segment: Segment, file: TapFile, offset: int) -> tuple[Any, int]:
         """The line's step, if it holds one, and the offset of the next line."""
@@ -216,6 +219,13 @@ class RankStream(Generic[R]):
         self.skipped[segment.path].damaged += damaged
 
 
+def group_of(heads: dict[int, tuple[R | RankDigest, Place]]) -> StepGroup[R]:
+    """Of one step's records, by rank."""
+    records = {rank: record for rank, (record, _) in heads.items() if not isinstance(record, RankDigest)}
+    digests = {rank: record for rank, (record, _) in heads.items() if isinstance(record, RankDigest)}
+    return StepGroup(next(iter(heads.values()))[0].step, records, {rank: heads[rank][1] for rank in records}, digests)
+
+
 def merge_ranks(streams: dict[int, RankStream[R]]) -> Iterator[StepGroup[R]]:
     """Every rank of a replica runs the same batches, so a step's number means the same on each."""
     iterators = {rank: stream.with_digests() for rank, stream in sorted(streams.items())}
@@ -223,7 +233,5 @@ def merge_ranks(streams: dict[int, RankStream[R]]) -> Iterator[StepGroup[R]]:
     while waiting := {rank: head for rank, head in heads.items() if head}:
         step = min(record.step for record, _ in waiting.values())
         due = {rank: head for rank, head in waiting.items() if head[0].step == step}
-        records = {rank: record for rank, (record, _) in due.items() if not isinstance(record, RankDigest)}
-        digests = {rank: record for rank, (record, _) in due.items() if isinstance(record, RankDigest)}
-        yield StepGroup(step, records, {rank: due[rank][1] for rank in records}, digests)
+        yield group_of(due)
         heads.update((rank, next(iterators[rank], None)) for rank in due)

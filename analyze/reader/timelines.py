@@ -1,9 +1,16 @@
 """Collects the tokens that each request got."""
 
 from tapreport.analyze.result.request_store import RequestStore
-from tapreport.tap.format.records import Step
+from tapreport.tap.format.records import AbruptEnd, Step
 
-from .stream import StepGroup
+from .stream import BetweenSteps, StepGroup
+
+
+def store_cut_off(store: RequestStore, rank: int, record: BetweenSteps) -> None:
+    """The requests that were new in the step that an engine died in."""
+    if isinstance(record, AbruptEnd):
+        for request in record.admitted:
+            store.admit(request, rank, record.step)
 
 
 def store_tokens(store: RequestStore, group: StepGroup[Step]) -> None:

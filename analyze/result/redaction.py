@@ -26,104 +26,24 @@ _KEY = os.urandom(16)  # so that an alias cannot be tested against a guessed id
 _NAME = re.compile("[a-z_ ]{1,40}")  # of a kind or a check
 _CHECKPOINT = re.compile(r"[\w.#@\[\]-]{1,200}")
 _VERSION = re.compile(r"\d[\w.+]{0,40}")
-_FIGURES = [
-    "distance",
-    "largest_distance",
-    "noise",
-    "bound",
-    "moved",
-    "exact",
-    "rows",
-    "differing",
-    "compared",
-    "lockstep",
-    "other_step",
-    "last_step",
-    "steps",
-    "seen_at_step",
-    "tokens_part_at",
-    "other_pos",
-    "slot",
-    "block",
-    "values",
-    "count",
-    "lines",
-    "host",
-    "device",
-    "seq_len",
-    "zeroed",
-    "valid",
-    "planned",
-    "weight_updates",
-    "period",
-    "repeats",
-    "length",
-    "logprob",
-    "usual",
-]
-_WORDS = frozenset(
-    [
-        "argmax",
-        "masked",
-        "top_k",
-        "top_p",
-        "min_p",
-        "moved_argmax",
-        "processing",
-        "seed",
-        "prompt",
-        "sample",
-        "draft",
-        "clean",
-        "fault",
-        "inconclusive",
-        "off",
-        "guard",
-        "light",
-        "deep",
-        "float32",
-        "float16",
-        "bfloat16",
-        "cpu",
-        "cuda",
-        "tapreport",
-        "glm53",
-    ]
-)
+_FIGURES = (
+    "distance", "largest_distance", "noise", "bound", "moved", "exact", "rows", "differing", "compared", "lockstep",
+    "other_step", "last_step", "steps", "seen_at_step", "tokens_part_at", "other_pos", "slot", "block", "values",
+    "count", "lines", "host", "device", "seq_len", "zeroed", "valid", "planned", "weight_updates", "live", "period",
+    "repeats", "length", "logprob", "usual",
+)  # fmt: skip
+_WORDS = (
+    "argmax", "masked", "top_k", "top_p", "min_p", "moved_argmax", "processing", "seed", "prompt", "sample", "draft",
+    "clean", "fault", "inconclusive", "off", "guard", "light", "ops", "deep", "float32", "float16", "bfloat16", "cpu",
+    "cuda", "tapreport", "glm53",
+)  # fmt: skip
 _PACKAGES = ("vllm", "transformers", "torch", "triton", "tapreport")  # whose versions are kept
 # The checks whose coverage is counts and fixed words.
-_PLAIN_CHECKS = frozenset(
-    [
-        "pairs",
-        "twin_rows",
-        "faint faults",
-        "counters",
-        "positions",
-        "fed",
-        "cache",
-        "slots",
-        "prefix",
-        "state",
-        "plan",
-        "null block",
-        "cache rows",
-        "prefix rows",
-        "nonfinite",
-        "frozen",
-        "sampler",
-        "sampled tokens",
-        "logprobs",
-        "returned logprobs",
-        "seeds",
-        "ranks",
-        "steps",
-        "rows",
-        "text",
-        "unpaired",
-        "adapters",
-        "response",
-    ]
-)
+_PLAIN_CHECKS = (
+    "pairs", "twin_rows", "faint faults", "counters", "positions", "fed", "cache", "slots", "prefix", "state", "plan",
+    "null block", "cache rows", "prefix rows", "nonfinite", "frozen", "sampler", "sampled tokens", "logprobs",
+    "returned logprobs", "seeds", "ranks", "steps", "rows", "text", "unpaired", "adapters", "response", "fingerprints",
+)  # fmt: skip
 _TITLES = {
     "pair_split": "twins differ",
     "unexplained": "a difference is beyond rounding",
@@ -185,17 +105,16 @@ def redacted_finding(finding: Finding) -> Finding:
         finding.severity,
         _TITLES.get(kind, kind.replace("_", " ")) + (f" at {checkpoint}" if checkpoint else ""),
         " ".join(filter(None, said)),
-        *(_number(each) for each in (finding.step, finding.rank)),
-        req,
-        *(_number(each) for each in (finding.pos, finding.layer)),
-        checkpoint,
-        last_good,
-        other,
-        finding.ranks,
-        evidence,
-        advice_for(kind, "") if finding.severity == "fault" else None,
-        finding.missing_evidence,
-        tensor,
+        **_numbers(finding, ("step", "rank", "pos", "layer")),
+        req=req,
+        checkpoint=checkpoint,
+        last_good=last_good,
+        other_req=other,
+        ranks=finding.ranks,
+        evidence=evidence,
+        next=advice_for(kind, "") if finding.severity == "fault" else None,
+        missing_evidence=finding.missing_evidence,
+        tensor=tensor,
         victims=finding.victims and [alias(each) for each in finding.victims],
         time=finding.time,
     )
@@ -272,8 +191,10 @@ def _run(run: Mapping[str, Any]) -> dict[str, Any]:
 
 def _summary(run: Mapping[str, Any], steps: Mapping[str, Any] | None) -> str:
     versions = [f"{name} {version}" for name, version in run["versions"].items() if version]
-    facts = [run["dtype"], run["level"], *versions, ranks_named(run["ranks"]), steps and count(steps["count"], "step")]
-    return " · ".join(filter(None, [*facts, run["started"] and f"started {utc(run['started'])}"]))
+    facts = [run["dtype"], run["level"], *versions, ranks_named(run["ranks"])]
+    facts += [count(steps["count"], "step")] if steps else []
+    facts += [f"started {utc(run['started'])}"] if run["started"] else []
+    return " · ".join(filter(None, facts))
 
 
 def _pair(pair: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from .output_store import NO_POSITION, Output, OutputStore
 from .prompt_store import PromptStore
 from .timelines import Timeline, Token
 
+_NONE = np.array(None)
 _MOST_REMEMBERED = 1 << 14  # requests
 
 
@@ -95,8 +96,8 @@ class RequestStore:
 
     def timeline(self, req: str) -> Timeline:
         prompt, output = self.prompt(req), self.output(req)
-        figures = (np.where(np.isnan(output[name]), None, output[name]) for name in ("gap", "logprob", "returned"))
-        pos = np.where(output["pos"] == NO_POSITION, None, output["pos"])
+        figures = (np.where(np.isnan(output[name]), _NONE, output[name]) for name in ("gap", "logprob", "returned"))
+        pos = np.where(output["pos"] == NO_POSITION, _NONE, output["pos"])
         columns = (each.tolist() for each in (output["step"], pos, output["token"], *figures))
         return Timeline(req, None if prompt is None else prompt.tolist(), list(map(Token, *columns)))
 

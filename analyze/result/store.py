@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import orjson
 
+from tapreport.tap.format.records import NewRequest
+
 from .clock import StepClock
 from .finding import Finding
 from .kinds import order_in_step, section_of
@@ -60,11 +62,11 @@ class ResultStore:
         for (body,) in self.db.execute(f"SELECT body FROM findings ORDER BY {_ORDER}, rowid"):
             yield self._finding(body)
 
-    def take_findings(self) -> list[Finding]:
-        """Removes them from the store."""
-        if findings := list(self):
-            self.db.execute("DELETE FROM findings")
-        return findings
+    def findings_after(self, seen: int) -> tuple[list[Finding], int]:
+        """Those that were added after the first `seen`, in order, and how many that makes."""
+        query = f"SELECT body FROM findings NOT INDEXED WHERE rowid > ? ORDER BY {_ORDER}, rowid"
+        findings = [self._finding(body) for (body,) in self.db.execute(query, (seen,))]
+        return findings, seen + len(findings)
 
     def _finding(self, body: bytes) -> Finding:
         """A wide fault has millions, and a frozen class's `__init__` takes longer than all else here."""
@@ -92,6 +94,10 @@ class ResultStore:
     def pairs(self) -> Iterator[PairStep]:
         for (body,) in self.db.execute("SELECT body FROM pairs ORDER BY rowid"):
             yield PairStep(**orjson.loads(body))
+
+    def add_prompt(self, req: str, prompt: list[int]) -> None:
+        """For a request that is in no step."""
+        self.requests.admit(NewRequest(req, prompt, len(prompt)), rank=0, step=0)
 
     def add_lead(self, lead: Lead) -> None:
         self.db.execute("INSERT INTO leads VALUES (?)", (orjson.dumps(lead),))

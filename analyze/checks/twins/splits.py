@@ -64,7 +64,12 @@ class SplitFinder:
 
     def finish(self) -> None:
         for req in list(self._windows):
-            self._close(req)
+            if not self._context.is_live:
+                self._close(req)
+                continue
+            for other, window in self._windows[req].items():
+                if (so_far := window.so_far()) and (judgement := self._judged(so_far, is_last=False)).divergence:
+                    self._say(judgement, req, other)
 
     def _close(self, req: str) -> None:
         for other, window in self._windows.pop(req, {}).items():
