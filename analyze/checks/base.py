@@ -1,7 +1,7 @@
 """What every check is given, and what it gives back."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import Any, Generic, TypeVar
 
@@ -108,7 +108,7 @@ class Check(Generic[R]):
         if self.context.among is not None and finding.req and not any(map(self.context.selects, _named(finding))):
             return
         if finding.severity == "fault" and not finding.next:
-            finding = replace(finding, next=advice_for(finding.kind, self.context.engine))
+            finding = Finding.from_fields(vars(finding) | {"next": advice_for(finding.kind, self.context.engine)})
         self.context.store.add_finding(finding, checkpoint_index, after)
 
     def warm_up(self, group: StepGroup[R]) -> None:

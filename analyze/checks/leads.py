@@ -1,8 +1,9 @@
 """Outputs that loop, or are far less likely than usual. A healthy model does both, so they never decide a verdict."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class _Usual:
 
 def find_leads(store: ResultStore, chosen: Iterable[str]) -> None:
     """Adds them to `store`. What is usual comes from all its requests, at the same temperature if there are enough."""
-    requests, usual = store.requests, _usual_by_temperature(store.requests)
+    requests, usual = store.requests, cache(partial(_usual_by_temperature, store.requests))
     for req in chosen:
         output = final_tokens(requests.output(req))
         for kind, start, message, evidence in (*_looping(output), *_unlikely(output, usual, requests, req)):
@@ -82,8 +83,10 @@ def longest_loop(tokens: Ints) -> tuple[int, int, int] | None:
     return max(loops, key=lambda loop: (loop[2], -loop[1]), default=None)
 
 
-def _unlikely(output: Output, usual: dict[float | None, _Usual], requests: RequestStore, req: str) -> Iterator[_Found]:
-    if not usual or (found := _mean_logprob(output)) is None or found[0] >= -_NATS:
+def _unlikely(
+    output: Output, get_usual: Callable[[], dict[float | None, _Usual]], requests: RequestStore, req: str
+) -> Iterator[_Found]:
+    if (found := _mean_logprob(output)) is None or found[0] >= -_NATS or not (usual := get_usual()):
         return
     (logprob, start), temperature = found, _temperature(requests, req)
     if logprob < (peers := usual.get(temperature, usual[None])).bound:

@@ -1,41 +1,16 @@
-"""Opens a tap that is in a tar or zip file. Its members have paths like `tap.zip/vllm-tap/tap-rank0.jsonl`.
+"""Finds a tap that is in a tar or zip file. Its members have paths like `tap.zip/vllm-tap/tap-rank0.jsonl`."""
 
-The files that are wanted are unpacked under numbers into a private folder, so no member's name reaches the disk.
-"""
-
-import io
-import shutil
-import stat
-import tarfile
-import tempfile
-import weakref
-import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import IO, Any, Self
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tapreport.analyze.result.errors import InputError
-from tapreport.analyze.result.phrases import shortened
-from tapreport.analyze.result.text_file import FREE_EXPANSION, MOST_EXPANSION, open_bytes
+from tapreport.analyze.result.text_file import open_bytes
 
-MOST_MEMBERS = 100_000
-_LONGEST_TAR_HEADER = 1 << 20  # tarfile reads a member's extended header whole
-_CHUNK = 1 << 20
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RecursionError)
+if TYPE_CHECKING:
+    from .unpack import Unpacked, Wanted
 
-Wanted = Callable[[str], object]  # by a file's name
-
-
-@dataclass(frozen=True)
-class _Member:
-    name: str
-    size: int
-    is_link: bool
-    open: Callable[[], AbstractContextManager[IO[bytes]]] | None  # None unless it is a regular file
+_UNPACKED: dict[object, "Unpacked"] = {}
 
 
 def containing_archive(path: Path) -> Path | None:
@@ -46,15 +21,19 @@ def containing_archive(path: Path) -> Path | None:
     return None
 
 
-def members(archive: Path, wanted: Wanted) -> dict[Path, Path]:
+def members(archive: Path, wanted: "Wanted") -> dict[Path, Path]:
     """The wanted files, and where each is on disk until the command ends."""
+    from .unpack import unpack  # its libraries take longer to import than a short tap takes to read
+
     status = archive.stat()
-    return _unpack(archive, wanted, (status.st_ino, status.st_size, status.st_mtime_ns)).files
+    if (key := (archive, wanted, status.st_ino, status.st_size, status.st_mtime_ns)) not in _UNPACKED:
+        _UNPACKED[key] = unpack(archive, _kind(archive) == "zip", wanted)
+    return _UNPACKED[key].files
 
 
 def on_disk(path: Path) -> Path:
     """Where a file can be opened: at its own path, unless it was unpacked."""
-    return next((each.files[path] for each in reversed(_UNPACKED) if path in each.files), path)
+    return next((each.files[path] for each in reversed(_UNPACKED.values()) if path in each.files), path)
 
 
 def _kind(path: Path) -> str | None:
@@ -66,122 +45,3 @@ def _kind(path: Path) -> str | None:
             return "zip"
         return "tar" if open_bytes(raw).read(263)[257:] in (b"ustar\0", b"ustar ") else None
     return None
-
-
-class _Unpacked:
-    def __init__(self, archive: Path) -> None:
-        self._archive, self._folder = archive, Path(tempfile.mkdtemp(prefix="tapreport-"))
-        self.remove = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._room = FREE_EXPANSION + MOST_EXPANSION * archive.stat().st_size
-        self.files: dict[Path, Path] = {}
-
-    def read(self, wanted: Wanted) -> None:
-        with self._archive.open("rb") as raw:
-            found = _zip_members(raw) if _kind(self._archive) == "zip" else _tar_members(raw, self._room)
-            for number, member in enumerate(found):
-                parts = self._checked(number, member)
-                if member.open and parts and wanted(parts[-1]) and not any(part.startswith(".") for part in parts):
-                    self.files[self._archive.joinpath(*parts)] = self._folder / str(number)
-                    with member.open() as source, (self._folder / str(number)).open("wb") as target:
-                        shutil.copyfileobj(source, target, _CHUNK)
-
-    def _checked(self, number: int, member: _Member) -> tuple[str, ...]:
-        """The parts of its name. Both libraries stop reading a member at the size that it states."""
-        path, name = PurePosixPath(member.name.replace("\\", "/")), repr(shortened(member.name, 200))
-        self._room -= max(member.size, 0)
-        if number >= MOST_MEMBERS:
-            raise _Refusal(f"has more than the limit of {MOST_MEMBERS:,} members")
-        if self._room < 0:
-            raise _too_large()
-        if path.is_absolute() or ".." in path.parts or PureWindowsPath(member.name).is_absolute():
-            raise _Refusal(f"has a member whose name leads out of it, {name}: pack the folder by a relative path")
-        if member.is_link:
-            raise _Refusal(f"has a link, {name}: pack what it leads to, as `tar -h --hard-dereference` does")
-        return path.parts
-
-
-_UNPACKED: list[_Unpacked] = []
-
-
-class _Refusal(Exception):
-    pass
-
-
-def _too_large() -> _Refusal:
-    return _Refusal(f"expands to over {MOST_EXPANSION} times its size: if it is a tap, unpack it")
-
-
-@cache
-def _unpack(archive: Path, wanted: Wanted, version: tuple[int, ...]) -> _Unpacked:
-    unpacked = _Unpacked(archive)
-    try:
-        unpacked.read(wanted)
-    except _Refusal as refusal:
-        raise InputError(
-            f"{archive} {refusal}", "the archive is past a limit, or has a link or an unsafe name"
-        ) from None
-    except (*_DAMAGE, OSError) as error:
-        if getattr(error, "errno", None):  # the disk's, and not the archive's
-            raise
-        cause = "it is cut short" if isinstance(error, EOFError) else error
-        raise InputError(f"{archive} is a damaged archive: {cause}. Copy it again", "the archive is damaged") from None
-    _UNPACKED.append(unpacked)
-    return unpacked
-
-
-def _zip_members(raw: IO[bytes]) -> Iterator[_Member]:
-    with zipfile.ZipFile(raw) as archive:
-        for info in archive.infolist():
-            opener = None if info.is_dir() else partial(_open_zipped, archive, info)
-            yield _Member(info.filename, info.file_size, stat.S_ISLNK(info.external_attr >> 16), opener)
-
-
-def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
-    if info.flag_bits & 1:
-        raise _Refusal("is encrypted: unpack it")
-    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others expand without a bound
-        raise _Refusal("is compressed, and not with deflate: unpack it")
-    if info.header_offset < 0:
-        raise zipfile.BadZipFile("its start is missing")
-    return archive.open(info)
-
-
-class _StrictTarInfo(tarfile.TarInfo):
-    """tarfile takes a header that is damaged or missing for the archive's end."""
-
-    @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Self:
-        if len(buf) < tarfile.BLOCKSIZE:
-            raise EOFError
-        try:
-            info = super().frombuf(buf, encoding, errors)
-        except tarfile.HeaderError as error:
-            raise ValueError(error) if any(buf) else error from None
-        if info.size < 0 or (info.type in b"xgXLK" and info.size > _LONGEST_TAR_HEADER):
-            raise ValueError("a member's header has an impossible size")
-        return info
-
-
-class _Bounded(io.RawIOBase):
-    def __init__(self, stream: io.BufferedIOBase, room: int) -> None:
-        self._stream, self._room = stream, room
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = self._stream.readinto(buffer)
-        self._room -= size
-        if self._room < 0:
-            raise _too_large()
-        return size
-
-
-def _tar_members(raw: "io.BufferedReader[Any]", room: int) -> Iterator[_Member]:
-    stream = io.BufferedReader(_Bounded(open_bytes(raw), room), _CHUNK)
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictTarInfo, errors="replace") as archive:
-        for info in archive:
-            opener: Any = partial(archive.extractfile, info) if info.isfile() else None
-            yield _Member(info.name, info.size, info.issym() or info.islnk(), opener)
-    while stream.read(_CHUNK):  # gzip's checksum is at its end
-        pass

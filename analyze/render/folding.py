@@ -38,17 +38,25 @@ class Fold:
         return f"{count(self.times - 1, 'more time')}{reqs}{more}{until}"
 
 
-def fold(findings: Iterable[Finding], most: int) -> tuple[list[Fold], int]:
+class Folds:
     """The first `most` folds, and how many findings belong to none of them."""
-    folds: dict[object, Fold] = {}
-    hidden = 0
-    for finding in findings:
+
+    def __init__(self, most: int, findings: Iterable[Finding] = ()) -> None:
+        self._most, self.hidden = most, 0
+        self._folds: dict[object, Fold] = {}
+        for finding in findings:
+            self.add(finding)
+
+    def add(self, finding: Finding) -> None:
         # With no step, only the message tells two findings apart.
         key = finding.title, finding.severity, finding.rank, finding.message if finding.step is None else None
-        if key in folds:
-            folds[key].add(finding)
-        elif len(folds) < most:
-            folds[key] = Fold.of(finding)
+        if key in self._folds:
+            self._folds[key].add(finding)
+        elif len(self._folds) < self._most:
+            self._folds[key] = Fold.of(finding)
         else:
-            hidden += 1
-    return list(folds.values()), hidden
+            self.hidden += 1
+
+    @property
+    def shown(self) -> list[Fold]:
+        return list(self._folds.values())

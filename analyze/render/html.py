@@ -12,7 +12,7 @@ from tapreport.analyze.result.finding import Coverage
 from tapreport.analyze.result.phrases import count, shortened
 from tapreport.analyze.result.result import Result
 
-from .folding import fold
+from .folding import Folds
 from .page.heat import HeatSection
 from .page.strip import StripSection
 from .page.text import fitted
@@ -53,7 +53,8 @@ def _finalize(value: object) -> object:
 
 def _variables(result: Result) -> dict[str, Any]:
     strip = StripSection(result.strip) if result.strip else None
-    folds, hidden = fold(strip.watch(result.findings) if strip else result.findings, _MOST_FINDINGS)
+    folded = Folds(_MOST_FINDINGS, strip.watch(result.findings) if strip else result.findings)
+    folds, hidden = folded.shown, folded.hidden
     listed = [each.first for each in folds]
     charts = [chart for chart in (HeatSection(result.heat, listed) if result.heat else None, strip) if chart]
     root = listed[0] if result.first_fault else None

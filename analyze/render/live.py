@@ -25,7 +25,7 @@ class JsonLines:
 
 
 class TextLines:
-    """A wide fault has thousands of findings a second, so most are only counted. A harmless kind of note is shown once."""
+    """A wide fault has thousands of findings a second, so most are only counted. A harmless note shows once."""
 
     def __init__(self) -> None:
         self._out, self._since = Terminal(), time.monotonic()

@@ -1,8 +1,8 @@
 """A result as text: the verdict, the place, the evidence and the next command, then the rest."""
 
-from collections import Counter
-from collections.abc import Iterable
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from itertools import islice
 
 from tapreport.analyze.result.finding import Finding, Verdict
@@ -11,7 +11,7 @@ from tapreport.analyze.result.phrases import count, shortened
 from tapreport.analyze.result.result import Result
 from tapreport.analyze.result.verbosity import ALL, Verbosity
 
-from .folding import Fold, fold
+from .folding import Fold, Folds
 from .request_facts import lead_place
 from .terminal import SCREEN_COLUMNS, SCREEN_ROWS, LineCounter, Terminal
 from .text_tokens import TokenSection
@@ -30,7 +30,6 @@ class _Text:
     def __init__(self, result: Result) -> None:
         self._result, self._root = result, result.first_fault
         self._tokens = TokenSection(result.timelines, self._root) if result.sections and result.timelines else None
-        self._folds: dict[str | None, tuple[list[Fold], int]] = {}
 
     def fits_screen(self, verbosity: Verbosity) -> bool:
         self.write(counter := LineCounter(SCREEN_COLUMNS), verbosity, extra_lines=False)
@@ -137,17 +136,23 @@ class _Text:
 
     def _entries(self, section: str | None, verbosity: Verbosity) -> tuple[Iterable[Fold], int]:
         """The folds to list, and how many findings that leaves out."""
-        result = self._result
-        if section is None:
-            findings = (finding for finding in result.findings if finding != result.cause)
-        else:
-            findings = (finding for finding in result.findings if section_of(finding.kind) == section)
         if verbosity.findings == ALL:
-            return map(Fold.of, findings), 0
-        if section not in self._folds:
-            self._folds[section] = fold(findings, result.verbosities[0].findings)
-        folds, hidden = self._folds[section]
+            return (Fold.of(finding) for own, finding in self._by_section() if own == section), 0
+        folds, hidden = self._folds[section].shown, self._folds[section].hidden
         return folds[: verbosity.findings], hidden + sum(each.times for each in folds[verbosity.findings :])
+
+    def _by_section(self) -> Iterator[tuple[str | None, Finding]]:
+        result = self._result
+        if result.sections is None:
+            return ((None, finding) for finding in result.findings if finding != result.cause)
+        return ((section_of(finding.kind), finding) for finding in result.findings)
+
+    @cached_property
+    def _folds(self) -> dict[str | None, Folds]:
+        folds: dict[str | None, Folds] = defaultdict(partial(Folds, self._result.verbosities[0].findings))
+        for section, finding in self._by_section():
+            folds[section].add(finding)
+        return folds
 
     def _leads(self, out: Terminal, verbosity: Verbosity) -> None:
         if self._lead_count:

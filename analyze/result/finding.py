@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from .phrases import utc
 
@@ -44,6 +44,13 @@ class Finding:
     def __post_init__(self) -> None:
         if self.victims is None and self.req is not None and self.decides:
             object.__setattr__(self, "victims", [self.req])
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """Of all of another's. A wide fault has millions of findings, and a frozen class's `__init__` is slow."""
+        finding = object.__new__(cls)
+        vars(finding).update(fields)
+        return finding
 
     @property
     def decides(self) -> bool:

@@ -69,13 +69,11 @@ class ResultStore:
         return findings, seen + len(findings)
 
     def _finding(self, body: bytes) -> Finding:
-        """A wide fault has millions, and a frozen class's `__init__` takes longer than all else here."""
-        finding, fields = object.__new__(Finding), orjson.loads(body)
+        fields = orjson.loads(body)
         if fields["time"] is None:
             rank = next(iter(fields["ranks"] or ()), None) if fields["rank"] is None else fields["rank"]
             fields["time"] = self.clock.time_of(rank, fields["step"])
-        vars(finding).update(fields)
-        return finding
+        return Finding.from_fields(fields)
 
     def edit_paired_findings(self, edit: Callable[[Finding], Finding]) -> None:
         """Replaces each finding about two twins."""

@@ -69,7 +69,7 @@ class LiveChecks:
     def on_step(self, group: StepGroup[Step]) -> None:
         if self._steps >= _MOST_STEPS or (self._steps % 16 == 15 and self._store.size > _MOST_STORED_BYTES):
             self._start_afresh()
-        if self._try(group):  # most likely a twin's step has been thinned, and new checks know no such twin
+        if self._try(group):  # a step that they hold has left the disk or is damaged, and new checks hold none
             self._start_afresh()
             if error := self._try(group):
                 where: dict[str, Any] = {"step": group.step, "missing_evidence": True}

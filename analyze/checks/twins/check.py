@@ -9,6 +9,7 @@ import numpy as np
 from tapreport.analyze.checks.base import Check, Context
 from tapreport.analyze.reader.aligned_step import AlignedStep
 from tapreport.analyze.reader.stream import StepGroup
+from tapreport.analyze.result.errors import VanishedError
 from tapreport.analyze.result.finding import Coverage
 from tapreport.analyze.result.phrases import count, faint_faults
 from tapreport.analyze.result.store import PairStep
@@ -48,7 +49,7 @@ class TwinCheck(Check[Step]):
         # A float32 state can round differently while no 16-bit value around it does, and that leaves twins in lockstep.
         is_short = next(iter(self._headers.values())).dtype != "float32"
         self._states = {rank: has_role(h.checkpoints, roles.STATE) & is_short for rank, h in self._headers.items()}
-        self._identical = self._unkeyed = self._mixed = 0
+        self._identical = self._unkeyed = self._mixed = self._gone = 0
 
     def warm_up(self, group: StepGroup[Step]) -> None:
         self._advance(group, AlignedStep.of(group))
@@ -66,10 +67,9 @@ class TwinCheck(Check[Step]):
         for key, rows in _with_a_twin(keys.keys, firsts).items():
             row = rows[0] if len(rows) == 1 else self._within_batch(batch, rows, history_ids, keys, pairs)
             is_new[rows] = False
-            if first := firsts.get(key):
-                pairs += self._against_first(first, self._twin(batch, row), keys)
-            else:
-                is_new[row] = True
+            found = self._against_first(firsts[key], self._twin(batch, row), keys) if key in firsts else None
+            pairs += found or []
+            is_new[row] = found is None
         self._splits.add(batch, pairs)
         self._index.add(batch, keys, np.flatnonzero(is_new), self._splits.broken, self._gap_scales)
 
@@ -81,6 +81,7 @@ class TwinCheck(Check[Step]):
         otherwise = "no two rows share a token prefix: send the same request twice"
         spots = {
             "whose earlier tokens were not recorded": self._unkeyed,
+            "whose twin left the disk during the report": self._gone,
             "whose cache is partly from older weights have as twins only rows with the same history": self._mixed,
         }
         unchecked = [Coverage("twin_rows", False, reason=f"{count(n, 'row')} {why}") for why, n in spots.items() if n]
@@ -135,14 +136,21 @@ class TwinCheck(Check[Step]):
                 found += self._compare(TwinPair(first, second, self._headers, self._order, int(keys.keys[row]), *facts))
         return rows[0]
 
-    def _against_first(self, first: FirstRow, twin: Twin, keys: TwinKeys) -> list[TwinPair]:
+    def _against_first(self, first: FirstRow, twin: Twin, keys: TwinKeys) -> list[TwinPair] | None:
+        """None if a live server has thinned or deleted the first row's step since it was read."""
         if not self._wanted(first.req, twin.req):
             return []
         if first.digest == int(twin.batch.digests[twin.row]):
             self._last_match[twin.req] = first.req, twin.pos
             self._count_identical(first.req, first.step, twin)
             return []
-        earlier = Twin(self._index.load(first.places), first.row, first.gap_scale or np.nan)
+        try:
+            earlier = Twin(self._index.load(first.places), first.row, first.gap_scale or np.nan)
+            for step in earlier.batch.steps.values():
+                step.fingerprints.sketch(first.row)  # which reads it, and keeps it
+        except VanishedError:
+            self._gone += 1
+            return None
         pair = TwinPair(
             earlier, twin, self._headers, self._order, int(keys.keys[twin.row]), self._repeats(earlier, twin)
         )

@@ -63,13 +63,14 @@ class PrefixIndex:
     def lookup(self, keys: Hashes) -> dict[int, FirstRow]:
         """Those of the keys that are here."""
         signed = keys.view(np.int64)
-        rows = [(key, self._waiting[key]) for key in self._waiting.keys() & signed.tolist()]
+        rows: list[tuple[int, int]] = []
         if self._sieve is not None:
             places, bits = _sieve_bits(signed)
             wanted = signed[self._sieve[places] & bits != 0].tolist()
             for start in range(0, len(wanted), _MOST_PARAMETERS):
                 some = wanted[start : start + _MOST_PARAMETERS]
                 rows += self._db.execute(f"SELECT * FROM firsts WHERE key IN ({','.join('?' * len(some))})", some)
+        rows += [(key, self._waiting[key]) for key in self._waiting.keys() & signed.tolist()]
         return {key % (1 << 64): self._first_row(*divmod(place, 1 << _ROW_BITS)) for key, place in rows}
 
     def _first_row(self, batch: int, row: int) -> FirstRow:
@@ -87,7 +88,7 @@ class PrefixIndex:
     def add(
         self, batch: AlignedStep, keys: TwinKeys, rows: Ints, suspect: set[str], gap_scales: dict[str, float]
     ) -> None:
-        """For `rows` whose keys are not here yet. `suspect` and `gap_scales` are as in `FirstRow`, by request."""
+        """`rows` become the first of their keys. `suspect` and `gap_scales` are as in `FirstRow`, by request."""
         if not len(rows):
             return
         reqs, own = batch.reqs, (batch.places, batch.first_rank.step, batch.digests.tobytes())
@@ -107,7 +108,7 @@ class PrefixIndex:
         rows, size = np.stack([keys, places], 1)[np.argsort(keys)].ravel().tolist(), _MOST_PARAMETERS
         for start in range(0, len(rows), size):
             some = rows[start : start + size]
-            self._db.execute(f"INSERT INTO firsts VALUES {','.join(['(?,?)'] * (len(some) // 2))}", some)
+            self._db.execute(f"REPLACE INTO firsts VALUES {','.join(['(?,?)'] * (len(some) // 2))}", some)
 
     def load(self, places: Places) -> AlignedStep:
         """Reads a step again. A request's twin was mostly in the steps around the last one's, so some are kept."""

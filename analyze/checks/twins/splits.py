@@ -9,6 +9,7 @@ import numpy as np
 from tapreport.analyze.checks.base import Context
 from tapreport.analyze.checks.row_window import Judgement, RowWindow, WindowJudge, WindowRow
 from tapreport.analyze.reader.aligned_step import AlignedStep
+from tapreport.analyze.result.errors import VanishedError
 from tapreport.analyze.result.finding import Finding
 from tapreport.tap.format import roles
 from tapreport.tap.format.records import Step
@@ -120,7 +121,10 @@ class SplitFinder:
         first = self._index.lookup(np.array([pair.key], np.uint64)).get(pair.key)
         if first is None or first.suspect or first.places == pair.second.batch.places:
             return None
-        return Twin(self._index.load(first.places), first.row)
+        try:
+            return Twin(self._index.load(first.places), first.row)
+        except VanishedError:
+            return None
 
 
 def _ranks_that_differ(pair: TwinPair, checkpoint_index: int) -> list[int]:

@@ -1,7 +1,6 @@
 import gzip
 import json
-import tarfile
-import zipfile
+import lzma
 
 import pytest
 
@@ -53,12 +52,10 @@ def test_deep_nesting(tap, report, write, number, depth):
 
 def test_other_containers_and_encodings_are_named(tap, tmp_path, report):
     plain = record(tap) / "tap-rank0.jsonl"
-    with tarfile.open(tmp_path / "tap.tgz", "w:gz") as tar, zipfile.ZipFile(tmp_path / "tap.zip", "w") as archive:
-        tar.add(tap)
-        archive.write(plain)
+    (tmp_path / "tap.xz").write_bytes(lzma.compress(plain.read_bytes()))
     (tmp_path / "wide").write_text(plain.read_text(), "utf-16")
     (tmp_path / "cut.gz").write_bytes(gzip.compress(plain.read_bytes())[:-100])
-    for name, cause in {"tap.tgz": "tar archive", "tap.zip": "zip", "wide": "UTF-16", "cut.gz": "cut short"}.items():
+    for name, cause in {"tap.xz": "compressed", "wide": "UTF-16", "cut.gz": "cut short"}.items():
         assert f"{name} is " in refusal(report(tmp_path / name))
         assert cause in report(tmp_path / name).err
 
