@@ -24,7 +24,7 @@ _LAST_TOKENS = 32  # judged by themselves too, as an output that goes wrong most
 _FEWEST_PEERS = 5
 _MOST_PEERS = 2048
 # An unlikely output's mean logprob is below its peers' median by all of these: nats, times that median, and deviations.
-_NATS, _TIMES, _DEVIATIONS = 2.0, 1.0, 4.0
+_NATS, _TIMES, _DEVIATIONS = 1.0, 1.0, 3.0
 _DEVIATIONS_PER_MAD = 1.4826
 
 
