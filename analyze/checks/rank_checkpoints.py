@@ -68,8 +68,13 @@ class ReplicatedCheckpoints:
             for row in np.flatnonzero(comparable.any(1) & ~differs).tolist():
                 heat.add_identical(lead.positions[lead.rows[row]], comparable[row])
         rows = [
-            r for r in np.flatnonzero(differs).tolist() if context.heat or lead.req_of(lead.rows[r]) not in self._broken
+            row
+            for row in np.flatnonzero(differs).tolist()
+            if lead.req_of(token := lead.rows[row]) not in self._broken
+            or (heat and heat.samples(lead.positions[token]))
         ]
+        if not rows:
+            return int(comparable.any(1).sum())
         distances, due = self._measure(steps, rows, comparable), {}
         for at, (row, jumps) in enumerate(zip(rows, self._judge.has_a_jump(distances, self._precision), strict=True)):
             req = lead.req_of(token := lead.rows[row])
@@ -77,7 +82,7 @@ class ReplicatedCheckpoints:
             facts = int(lead.positions[token]), int(lead.tokens[token]), lead.phase_of(token) == "decode", True
             place = _Place(lead.step, dict(zip(steps, hashes[:, row].copy(), strict=True)))
             window.rows.append(WindowRow(distances[at : at + 1], *facts, place))
-            if jumps or window.is_full:
+            if (jumps and req not in self._broken) or window.is_full:
                 due[req] = window
         for req, window in due.items():
             if (judgement := self._judge.judge(window, self._precision, is_last=False)).is_fault:

@@ -14,6 +14,7 @@ from tapreport.tap.format.types import Flags, Floats, Ints, Matrix
 T = TypeVar("T")
 
 MOST_COLUMNS = 128
+_SAMPLES = 8
 _UNSEEN = -1.0
 _LARGEST_FINITE = 1e30
 
@@ -102,6 +103,10 @@ class HeatMap:
             rows = np.flatnonzero(columns == column)
             worst = rows[_scores(distance[rows], noise[rows]).argmax(0)], np.arange(distance.shape[1])
             self.add(positions[rows[0]], distance[worst], noise[worst])
+
+    def samples(self, pos: int) -> bool:
+        """Whether to measure a row that only follows from a known fault. A few in each column show it."""
+        return pos % max(self.columns.width // _SAMPLES, 1) == 0
 
     def add_identical(self, pos: int, compared: Flags) -> None:
         """As `add` with distances of 0, and quick when the column shows that already, as in most of a long run."""

@@ -30,9 +30,9 @@ class SplitFinder:
         self._judge = WindowJudge(context.order, context.heat)
         has_indexer = any(each.block == roles.INDEXER for each in context.order.checkpoints)
         self._precision = replace(Precision.of(next(iter(context.run.headers.values()))), has_indexer=has_indexer)
-        self._windows: dict[str, dict[str, Window]] = defaultdict(
-            dict
-        )  # by the second twin's request, then the first's
+        # By the second twin's request, then the first's. The rows of twins that have split are only for the heat map.
+        self._windows: dict[str, dict[str, Window]] = defaultdict(dict)
+        self._only_drawn: dict[str, dict[str, Window]] = defaultdict(dict)
         self._recent: deque[AlignedStep] = deque(maxlen=5)
         self.broken: set[str] = set()  # live requests that have split from a twin. What follows is a consequence.
 
@@ -44,18 +44,22 @@ class SplitFinder:
 
     def add(self, batch: AlignedStep, pairs: list[TwinPair]) -> None:
         """The step's pairs that differ."""
-        if not self._context.heat:
-            pairs = [pair for pair in pairs if self.broken.isdisjoint((pair.first.req, pair.second.req))]
+        heat = self._context.heat
+        pairs = [pair for pair in pairs if not self._is_broken(pair) or (heat and heat.samples(pair.second.pos))]
         if not pairs:
             return
         distances, due = self._measure(batch, pairs), {}
         jumps = self._judge.has_a_jump(distances, self._precision)
         for at in sorted(range(len(pairs)), key=lambda at: pairs[at].second.pos):
             pair, twin = pairs[at], pairs[at].second
-            window = self._windows[twin.req].setdefault(pair.first.req, RowWindow())
+            windows = self._only_drawn if self._is_broken(pair) else self._windows
+            window = windows[twin.req].setdefault(pair.first.req, RowWindow())
             facts = twin.pos, int(batch.first_rank.tokens[twin.token]), twin.phase == "decode", pair.lockstep
             window.rows.append(WindowRow(distances[at : at + 1], *facts, pair.place, pair.moved()))
-            if jumps[at] or window.is_full:
+            if windows is self._only_drawn:
+                if window.is_full:
+                    self._judged(window, is_last=False)
+            elif jumps[at] or window.is_full:
                 due[twin.req, pair.first.req] = window
         judged = {reqs: self._judged(window, is_last=False) for reqs, window in due.items()}
         for (req, other), judgement in sorted(judged.items(), key=lambda item: item[1].checkpoint_index):
@@ -64,7 +68,7 @@ class SplitFinder:
                 self._say(judgement, req, other)
 
     def finish(self) -> None:
-        for req in list(self._windows):
+        for req in list(self._windows | self._only_drawn):
             if not self._context.is_live:
                 self._close(req)
                 continue
@@ -72,7 +76,12 @@ class SplitFinder:
                 if (so_far := window.so_far()) and (judgement := self._judged(so_far, is_last=False)).divergence:
                     self._say(judgement, req, other)
 
+    def _is_broken(self, pair: TwinPair) -> bool:
+        return pair.first.req in self.broken or pair.second.req in self.broken
+
     def _close(self, req: str) -> None:
+        for window in self._only_drawn.pop(req, {}).values():
+            self._judged(window, is_last=False)
         for other, window in self._windows.pop(req, {}).items():
             self._say(self._judged(window, is_last=True), req, other)
 

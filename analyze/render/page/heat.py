@@ -61,7 +61,12 @@ class HeatSection:
         grid = self._grid.view(self._look)
         usual = {css: _MEANINGS[css] for css in (("", "same") if "unsized" in self._used else _MEANINGS)}
         legend = usual | {css: meaning for css, meaning in _RARE.items() if css in self._used}
-        return ChartView(heading, f"{self._heat.caption} Each cell shows its worst row and checkpoint.", grid, legend)
+        return ChartView(
+            heading,
+            f"{self._heat.caption} Each cell shows the worst row and checkpoint that was measured.",
+            grid,
+            legend,
+        )
 
     def _index(self, finding: Finding) -> int | None:
         if finding.pos is None or (finding.checkpoint is None and finding.layer is None):
