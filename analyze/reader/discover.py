@@ -44,6 +44,7 @@ def walk(top: Path) -> list[Path]:
         deepest = len(Path(folder).relative_to(top).parts) == DEEPEST_FOLDER
         subfolders[:] = [] if deepest else [name for name in subfolders if not name.startswith(".")]
         files += filter(Path.is_file, (Path(folder, name) for name in names if is_tap_file(name)))
+    refusals = [each for each in refusals if not isinstance(each, FileNotFoundError)]  # it was deleted meanwhile
     if refusals and not files:
         cause = f"{refusals[0].strerror}. A tap's folder is private to the user that ran the server"
         raise InputError(f"cannot read {refusals[0].filename}: {cause}")

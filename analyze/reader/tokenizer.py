@@ -1,6 +1,8 @@
 """Turns token ids into text when a tokenizer is on this machine. It never downloads, and never imports torch."""
 
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.timelines import Decode
@@ -24,11 +26,17 @@ def find_decoder(header: Header | None, given: str | None, skip_special: bool = 
 
 def _load(name: str, revision: str | None, skip_special: bool) -> Decode:
     path = _locate(name, revision)
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer = _read(path.absolute(), path.stat().st_mtime_ns)
     size = tokenizer.get_vocab_size()
     return lambda ids: str(tokenizer.decode([i for i in ids if 0 <= i < size], skip_special_tokens=skip_special))
+
+
+@lru_cache(1)
+def _read(path: Path, version: int) -> Any:
+    """A search asks several times for each run, and most runs of a tap have the same."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(path))
 
 
 def _locate(name: str, revision: str | None) -> Path:

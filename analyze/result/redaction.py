@@ -75,6 +75,7 @@ def redacted(result: Result) -> Result:
         _Mapped(lambda: result.findings, redacted_finding),
         [_coverage(check) for check in result.checks],
         result.required,
+        if_clean="no fault was found in what was checked",
         hedge="no fault is certain, but there is a note: ",
         remarks=[_REMARK],
         limit=result.limit,
@@ -190,7 +191,7 @@ def _run(run: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _summary(run: Mapping[str, Any], steps: Mapping[str, Any] | None) -> str:
-    versions = [f"{name} {version}" for name, version in run["versions"].items() if version]
+    versions = [f"{name} {version}" for name, version in run["versions"].items() if version][:1]
     facts = [run["dtype"], run["level"], *versions, ranks_named(run["ranks"])]
     facts += [count(steps["count"], "step")] if steps else []
     facts += [f"started {utc(run['started'])}"] if run["started"] else []

@@ -17,6 +17,7 @@ from tapreport.tap.format.records import LOST_STEP, ErrorRecord, Step
 from .live_checks import LiveChecks
 
 _RAGGED_STEPS = 3  # by which the ranks of a server that was killed can differ
+_SWITCH_SECONDS = 2.0  # for a rank that is off to follow the others, when `tapreport set` has reached them first
 
 
 class ReplicaFollower:
@@ -81,10 +82,15 @@ class ReplicaFollower:
                 if head[0].step > self.last:
                     self._heads[rank] = head
                     self._given_up.discard(rank)
-        excused = self._given_up | {rank for rank, tail in self._tails.items() if tail.is_off}
-        if self._heads and (late := set(self.ranks) - self._heads.keys() - excused):
+                elif tail.resumed_at > self._last_by_rank[rank]:  # it came late, but is not missing
+                    tail.resumed_at = head[0].step + 1
+        off = {rank for rank, tail in self._tails.items() if tail.is_off}
+        if len(off) == len(self.ranks) and not self._heads:  # they will resume together
+            self._given_up.clear()
+        if self._heads and (late := set(self.ranks) - self._heads.keys() - self._given_up):
             self._waits_since = self._waits_since or time.monotonic()
-            if time.monotonic() - self._waits_since < self._patience:
+            patience = min(self._patience, _SWITCH_SECONDS) if late <= off else self._patience
+            if time.monotonic() - self._waits_since < patience:
                 return False
             self._given_up |= late
         self._waits_since = None
@@ -108,7 +114,7 @@ class ReplicaFollower:
                 self._last_by_rank[rank] = step
                 if (first := max(first, self._tails[rank].resumed_at)) < step:
                     gaps.setdefault(first, []).append(rank)
-            elif rank in self._given_up and step == first + _RAGGED_STEPS:
+            elif rank in self._given_up and step == first + _RAGGED_STEPS and not (tail and tail.is_off):
                 self._checks.add(missing_steps([rank], first, step, False) if tail else missing_rank(rank))
         for first, ranks in gaps.items():
             self._checks.add(missing_steps(ranks, first, step - 1, len(ranks) == len(self.ranks)))

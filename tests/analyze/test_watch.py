@@ -102,6 +102,23 @@ def test_a_rank_that_is_ahead_is_no_alarm_and_hides_nothing(tap, output):
     assert (watched.watch.totals.steps, watched.watch.lag_seconds) == (8, 0)
 
 
+def test_levels_that_change_a_step_apart_are_no_alarm(tap, cli):
+    watched = Watched(tap)
+    watched.poll()
+    toys = [Toy(tap, header(rank, 2), [NAN(19, "one", "L1.kv")], own_process=True) for rank in range(2)]
+    for turn, level in enumerate(["guard", "off", "light", "off", "guard"]):
+        early, late, first = toys[turn % 2], toys[1 - turn % 2], 3 * turn + 1
+        serve([early], LONG, range(first, first + 2), watched.poll)
+        serve([late], LONG, range(first, first + 3), watched.poll)
+        assert cli("set", tap, "--level", level).code == 0
+        time.sleep(0.05)
+        serve([early], LONG, [first + 2], watched.poll)
+    serve(toys, LONG, range(16, 20), watched.poll)
+    for toy in toys:
+        toy.recorder.close()
+    assert (watched.poll(), watched.watch.totals.dropped_steps) == ([("nonfinite", 19, "one")], 0)
+
+
 def test_a_rank_that_never_comes_is_missing(tap, monkeypatch):
     monkeypatch.setattr(run_watch, "_PATIENCE", 0)
     (record(tap, ranks=2) / "tap-rank1.jsonl").unlink()
