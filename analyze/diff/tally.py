@@ -48,6 +48,8 @@ class DiffTally:
                 if self._pairs
                 else "no recorded row has the same tokens before it in both"
             )
+            if any(side.header.level == "guard" and not len(side.all_rows) for side in (self._good, self._bad)):
+                why = "`guard` keeps no fingerprints of a healthy step: record both runs at `light`"
             return Coverage("rows", False, reason=why)
         detail = f"{count(self.covered, 'row')} at {count(len(self._compared), 'checkpoint')}: "
         if self._differs:

@@ -26,6 +26,11 @@ def test_parts_give_what_the_whole_gives(tmp_path, report, monkeypatch, tampers)
     assert all(finding["time"] for finding in cut.findings)
 
 
+def test_a_guard_tap_has_no_rows_to_compare(tap, cli):
+    result = cli("diff", record(tap, output="journal"), tap)
+    assert (result.code, "record both runs at `light`" in result.out) == (3, True)
+
+
 def test_memory_is_that_of_a_part(tmp_path, cli, monkeypatch):
     tap, peaks = record(tmp_path / "tap", asks(200)), []
     cli("diff", tap, tap, "--steps", "1-3")  # imports
