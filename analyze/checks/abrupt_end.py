@@ -17,8 +17,6 @@ class AbruptEndCheck(Check[Step]):
         self._batch = group.first_rank.reqs
 
     def on_abrupt_end(self, rank: int, end: AbruptEnd) -> None:
-        for request in end.admitted:
-            self.context.store.add_prompt(request.req, request.tokens[: request.prompt_len])
         new = [request.req for request in end.admitted]
         cut_off = end.reqs or list(dict.fromkeys([*new, *(self._batch if end.live else ())]))
         how = f"raised {end.error}" if end.error else "ended without shutting down: it was killed, or it crashed"
@@ -29,7 +27,7 @@ class AbruptEndCheck(Check[Step]):
             message += f" No step was in flight, and {count(end.live, 'request')} had not finished."
         if new:
             message += f" New in that step: {listed(new)}."
-        is_asked = not self.context.req or any(self.context.req in req for req in cut_off)
+        is_asked = not self.context.chooses or any(self.context.selects(req) for req in cut_off)
         finding = Finding(
             "abrupt_end",
             "note",

@@ -68,7 +68,7 @@ class FrozenCheck(Check[Step]):
         return [Coverage.of("frozen", self.rows, detail, "no request has fingerprints in two steps")]
 
     def _say(self, event: Event, rank: int, step: Step) -> None:
-        if self.context.req not in event.req or self._reported.has(event.req):
+        if not self.context.selects(event.req) or self._reported.has(event.req):
             return
         checkpoint_index, where = locate_event(self.context, event, rank, step)
         diagnosis = _DIAGNOSES.get(str(event.detail.get("cause")), _DIAGNOSES["stale"])

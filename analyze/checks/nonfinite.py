@@ -39,7 +39,7 @@ class NonFiniteCheck(Check[Step]):
             wanted = self.context.wanted(step)[step.row_to_req]
             rows = max(rows, int((wanted & step.fingerprints.hashes.any(1)).sum()))
             for event in nonfinite_events(step, self._headers[rank].checkpoints):
-                if self.context.req not in event.req:
+                if not self.context.selects(event.req):
                     continue
                 row = event.detail["row"]
                 bad = self._order.spread(rank, step.fingerprints.nonfinite[row], 0) > 0
@@ -58,7 +58,7 @@ class NonFiniteCheck(Check[Step]):
 
     def _report_recorded(self, group: StepGroup[Step]) -> None:
         """Of the ranks and stages that had one, the earliest checkpoint counts."""
-        events = [(rank, event) for rank, event in found_events(group, "nonfinite") if self.context.req in event.req]
+        events = [(rank, event) for rank, event in found_events(group, "nonfinite") if self.context.selects(event.req)]
         located = [
             (*locate_event(self.context, event, rank, group.records[rank]), rank, event) for rank, event in events
         ]

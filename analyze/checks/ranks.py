@@ -68,7 +68,8 @@ class RankCheck(Check[Step]):
 
     def finish(self) -> None:
         self._checkpoints.close(None)
-        self._digests.close(None)
+        if not self.context.is_live:  # a few rows say too little, and more will come
+            self._digests.close(None)
 
     def coverage(self) -> list[Coverage]:
         detail = (
@@ -87,7 +88,7 @@ class RankCheck(Check[Step]):
         return step.journal.digest if step.journal else RankDigest.of(step, *self._headers[rank].digest_columns)
 
     def _report_inputs(self, kind: str, what: str, disagreement: Disagreement, lead: Step, place: int | None) -> None:
-        reqs = [req for req in (lead.reqs if place is None else [lead.reqs[place]]) if self.context.req in req]
+        reqs = [req for req in (lead.reqs if place is None else [lead.reqs[place]]) if self.context.selects(req)]
         if [req for req in reqs if self._reported.is_new(req, (kind, *disagreement.suspects))]:
             req, pos = (None, None) if place is None else (reqs[0], int(lead.positions[lead.query_start_loc[place]]))
             message = f"For {req or 'a request of this step'}, their digests differ: {disagreement.sides()}."
@@ -125,7 +126,7 @@ class RankCheck(Check[Step]):
 
     def _put_to_vote(self, kind: str, what: str, lead: Step, token: int, values: dict[int, Any]) -> None:
         req, disagreement = lead.req_of(token), vote(values)
-        if disagreement and self.context.req in req and self._reported.is_new(req, (kind, *disagreement.suspects)):
+        if disagreement and self.context.selects(req) and self._reported.is_new(req, (kind, *disagreement.suspects)):
             message = f"For {req}: {disagreement.sides(values)}."
             pos = int(lead.positions[token])
             self.report(_finding(kind, what, disagreement, message, step=lead.step, req=req, pos=pos))

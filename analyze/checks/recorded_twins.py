@@ -17,7 +17,7 @@ class RecordedTwinCheck(Check[Step]):
     def on_step(self, group: StepGroup[Step]) -> None:
         self._reported.update(group)
         for rank, event in found_events(group, "pair_split"):
-            if self.context.req not in event.req and self.context.req not in str(event.other_req):
+            if not self.context.selects(event.req) and not self.context.selects(str(event.other_req)):
                 continue
             if not self._reported.is_new(event.req):
                 continue

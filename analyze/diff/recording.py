@@ -19,6 +19,8 @@ from tapreport.analyze.reader.stream import RankStream, StepGroup
 from tapreport.analyze.reader.timelines import store_tokens
 from tapreport.analyze.reader.unshard import ShardMap
 from tapreport.analyze.result.errors import InputError
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import count
 from tapreport.analyze.result.store import ResultStore
 from tapreport.tap.format.fingerprints import CELL, Cells
 from tapreport.tap.format.records import Header, NewRequest, Step
@@ -71,8 +73,15 @@ class Recording:
         self.all_rows = DiskArray(ROW)  # there, `req` is a request's number in the store
         self._cells = DiskArray(CELL, len(self.shard_map.checkpoints))
         self._chosen: Ints | None = None
+        self.journal_steps = 0  # those that were asked for, and have no fingerprints
         for group in reader:
             self._read(group, watch)
+        if self.journal_steps and source.req:
+            message = (
+                f"{count(self.journal_steps, 'step')} of {source.req!r} are only in a journal, without fingerprints."
+            )
+            note = Finding("missing_steps", "note", "fingerprints are missing", message, missing_evidence=True)
+            self.store.add_finding(note)
 
     def part(self, numbers: Ints) -> Self:
         """The same run with only those of `all_rows`."""
@@ -151,6 +160,8 @@ class Recording:
             watch(group.first_rank)
         if group.step in self.source.steps and len(group.first_rank.rows):
             self._add(group)
+        elif group.step in self.source.steps and group.first_rank.journal:
+            self.journal_steps += any(self.source.req in req for req in group.first_rank.reqs)
 
     def _add(self, group: StepGroup[Step]) -> None:
         steps = AlignedStep.of(group).steps

@@ -48,7 +48,7 @@ class DiffTally:
                 if self._pairs
                 else "no recorded row has the same tokens before it in both"
             )
-            if any(side.header.level == "guard" and not len(side.all_rows) for side in (self._good, self._bad)):
+            if any(side.journal_steps and not len(side.all_rows) for side in (self._good, self._bad)):
                 why = "`guard` keeps no fingerprints of a healthy step: record both runs at `light`"
             return Coverage("rows", False, reason=why)
         detail = f"{count(self.covered, 'row')} at {count(len(self._compared), 'checkpoint')}: "
@@ -80,6 +80,11 @@ class DiffTally:
         if self._other_layouts:
             why = "the two lay it out differently in every layer, and agree on what follows from it"
             spots.append(("checkpoints", f"{listed(self._other_layouts)}: {why}"))
+        spots += [
+            ("fingerprints", f"{count(side.journal_steps, 'step')} of {side.label} kept only as a journal")
+            for side in (bad, good)
+            if side.journal_steps
+        ]
         spots += [("dumps", why) for _, why in sorted(self._unreadable.items())]
         spots += [
             ("runs", f"{side.source.path} also holds {listed(run.id for run in side.other_runs)}")

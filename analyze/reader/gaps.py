@@ -11,7 +11,7 @@ from tapreport.tap.format.records import LOST_DUMP, LOST_MARK, ErrorRecord
 from tapreport.tap.format.step_range import StepRange
 
 from .lines import why_unusable
-from .runs import Run, Tap
+from .runs import ENDLESS, Run, Tap
 from .stream import RankStream, StepGroup
 
 # A record is on disk within a second of its step, so this much lag is a tap still being written.
@@ -52,6 +52,9 @@ class GapFinder:
         goes_on = any(stream.goes_on for stream in streams.values())
         end = (self._steps.last or 0) if goes_on else max((p.last for p in self._progress.values()), default=0)
         for rank, progress in self._progress.items():
+            if progress.last < (known := min(streams[rank].known_steps, self._steps.last or ENDLESS)):
+                self._missing([rank], progress.last + 1, known)
+                progress.last = known
             if progress.last >= end or self._is_excused(rank, progress.last + 1, end):
                 continue
             lag = self._last_time - (progress.absent_since or 0)

@@ -77,6 +77,12 @@ class RankStream(Generic[R]):
         self.goes_on = False  # whether it has steps after the range
         self._journal = JournalDecoder(0)  # of the journal segment that is being read
 
+    @property
+    def known_steps(self) -> int:
+        """How many steps came before the last segment, which may itself have none."""
+        last = self._segments[-1].header if self._segments[-1].holds != EVIDENCE else None
+        return last.first_step - 1 if last else 0
+
     def __iter__(self) -> Iterator[tuple[R, Place]]:
         """The steps that were written whole or to a journal."""
         return ((record, place) for record, place in self.with_digests() if not isinstance(record, RankDigest))

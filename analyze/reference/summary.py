@@ -14,7 +14,10 @@ from .judge import Prompt
 _MOST_PROMPTS = 4
 _LONGEST_PROMPT = 2000
 _ADVICE = "Within rounding, the engine computes what the model does. If the output is wrong, look at the prompt."
-_NOTHING = "the run has no row to replay: none was recorded or chosen, or all have an adapter, media or lost tokens"
+_NOTHING = (
+    "the run has no row to replay: none was chosen, none was kept, as at `guard`, or all have an adapter, media or "
+    "lost tokens"
+)
 
 
 def reference_result(outcome: tuple[Diff, list[Prompt]] | None, with_heat: bool) -> Result:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import orjson
 
-from tapreport.tap.format.records import NewRequest
-
 from .clock import StepClock
 from .finding import Finding
 from .kinds import order_in_step, section_of
@@ -92,10 +90,6 @@ class ResultStore:
     def pairs(self) -> Iterator[PairStep]:
         for (body,) in self.db.execute("SELECT body FROM pairs ORDER BY rowid"):
             yield PairStep(**orjson.loads(body))
-
-    def add_prompt(self, req: str, prompt: list[int]) -> None:
-        """For a request that is in no step."""
-        self.requests.admit(NewRequest(req, prompt, len(prompt)), rank=0, step=0)
 
     def add_lead(self, lead: Lead) -> None:
         self.db.execute("INSERT INTO leads VALUES (?)", (orjson.dumps(lead),))

@@ -59,8 +59,7 @@ class Recordings:
                 fed = Sequences()
                 engine = Recording(Source(self.tap(side, "deep")), side, fed.on_step)
                 numbers = [n for n, req in enumerate(engine.reqs) if req.rpartition("-")[0] in reqs[side]]
-                engine.rows = engine.rows[wanted := np.isin(engine.rows["req"], numbers)]
-                engine.cells = engine.cells[wanted]
+                engine = engine.part(np.flatnonzero(np.isin(engine.rows["req"], numbers)))
                 chosen = [(each.tokens, Choice(each.rows, each.with_logits, each.dumped)) for each in fed.plan(engine)]
                 shutil.rmtree(partial := self.folder / "partial", ignore_errors=True)
                 replay(model, chosen, partial, "deep", lambda tokens: None)

@@ -25,7 +25,7 @@ class LockstepTracker:
 
     def advance(self, step: Step, digests: Hashes) -> list[Hashable]:
         """An id of each fingerprinted row's history. Twins with equal ids are in lockstep."""
-        if step.step != self._step + 1:  # whatever happened in between went unseen
+        if step.step != self._step + 1 or step.journal:  # whatever happened in between went unseen
             self._last.clear()
         self._step = step.step
         for req in (*step.finished, *(request.req for request in step.admitted)):

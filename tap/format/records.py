@@ -197,6 +197,7 @@ LOST_STEP = "the whole step"
 LOST_AUDIT = "an audit of the cache"
 LOST_LEDGER = "the cache ledger"
 LOST_WEIGHTS = "the weights' fingerprints"
+LOST_EVIDENCE = "the last steps' fingerprints"
 LOST_DUMP = "a dump"  # the one error that takes nothing from a report
 
 

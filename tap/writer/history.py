@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tapreport.tap.format.audit import AuditCounts, AuditRecord, Event
 from tapreport.tap.format.digests import RankDigest
 from tapreport.tap.format.journal.encoder import JournalEncoder
-from tapreport.tap.format.records import JOURNAL, STEPS, AbruptEnd, Header, NewRequest, Step
+from tapreport.tap.format.records import JOURNAL, LOST_EVIDENCE, STEPS, AbruptEnd, Header, NewRequest, Step
+from tapreport.tap.messages.errors import ErrorQueue
 from tapreport.tap.messages.ring import HELD_BYTES, RingSlice
 from tapreport.tap.settings import Settings
 
@@ -33,8 +34,8 @@ class _Held(NamedTuple):
 
 
 class History:
-    def __init__(self, settings: Settings, header: Header, live: LiveRequests) -> None:
-        self._header, self._live = header, live
+    def __init__(self, settings: Settings, header: Header, live: LiveRequests, errors: ErrorQueue) -> None:
+        self._header, self._live, self._errors = header, live, errors
         self.segments = SegmentWriter(settings.folder, header, settings.max_bytes)
         self._encoder = JournalEncoder()
         # A connector's loads are checked from each rank's own spans.
@@ -81,12 +82,14 @@ class History:
         self._held.append(_Held(step, numbers.offset))
         self._saved = min(self._saved + 1 / _REPEAT_EVERY, _MOST_SAVED)
         try:
+            self._last_step = step.step
+            self.roll(step.step)
+            if faults or (is_asked and self.is_journal):  # first, so that whoever sees the step finds its evidence
+                self._try_evidence(faults)
             self._write(step, bool(faults))
         except Exception:
             self._unwritten.add(finished, admitted)
             raise
-        if faults or (is_asked and self.is_journal):
-            self.write_evidence(faults)
 
     def write_audit(self, audit: AuditRecord, faults: list[Event]) -> None:
         if self.is_journal and self._writes_digests and not audit.events:
@@ -94,7 +97,7 @@ class History:
         else:
             self.write_after(audit.step, audit.encode())
         if faults:
-            self.write_evidence(faults, replace(audit, counts=AuditCounts()).encode())
+            self._try_evidence(faults, replace(audit, counts=AuditCounts()).encode())
 
     def write_after(self, step: int, line: bytes) -> None:
         self.roll(step + 1)
@@ -104,13 +107,20 @@ class History:
         self._unwritten.add([], end.admitted)
         line = replace(end, admitted=self._unwritten.take()[1]).encode()
         self.write_after(self._last_step, line)
-        self.flush()
+        if self.is_journal:
+            self._try_evidence([])
 
     def flush(self) -> int:
         """Writes the steps that wait in memory, if only a journal has them. Returns how many."""
-        return self.write_evidence([]) if self.is_journal else 0
+        return self._write_evidence([]) if self.is_journal else 0
 
-    def write_evidence(self, faults: list[Event], last_line: bytes = b"") -> int:
+    def _try_evidence(self, faults: list[Event], last_line: bytes = b"") -> None:
+        try:
+            self._write_evidence(faults, last_line)
+        except OSError as error:
+            self._errors.add(self._last_step, LOST_EVIDENCE, error)
+
+    def _write_evidence(self, faults: list[Event], last_line: bytes = b"") -> int:
         signatures = {(event.kind, next(iter(event.checkpoints), "")) for event in faults}
         steps = self._latest_steps()
         if faults and signatures <= self._signatures:
@@ -151,8 +161,6 @@ class History:
         return steps[::-1]
 
     def _write(self, step: Step, has_faults: bool) -> None:
-        self._last_step = step.step
-        self.roll(step.step)
         digest = RankDigest.of(step, *self._header.digest_columns)
         has_events = has_faults or bool(step.audit and step.audit.events)
         if not self._writes_digests:

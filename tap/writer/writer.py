@@ -44,7 +44,7 @@ class Writer:
         self._header, self._settings, self._numbers, self._vectors = start.header, start.settings, numbers, vectors
         self._errors = ErrorQueue(log)
         self._inspector = Inspector(start.header, self._errors)
-        self._history = History(start.settings, start.header, self._inspector.live_requests)
+        self._history = History(start.settings, start.header, self._inspector.live_requests, self._errors)
         self._dumps = Dumps(start.header, self._history.segments)
         self._alerts = Alerts(start.settings.folder, start.header.rank)
         self._control, self._looked = ControlFile(start.settings.folder, start.changes_read), 0.0

@@ -67,10 +67,10 @@ class CacheCheck(Check[Step]):
 
     def _report(self, found: dict[object, _Damage]) -> None:
         for damage in found.values():
-            event, asked = damage.event, [req for req in damage.victims if self.context.req in req]
+            event, asked = damage.event, [req for req in damage.victims if self.context.selects(req)]
             reaches_all = not event.req and event.since <= self._last_wanted
-            was_exposed = any(self.context.req in str(req) for req in damage.exposed)
-            if not (asked or reaches_all or was_exposed or (event.other_req and self.context.req in event.other_req)):
+            was_exposed = any(self.context.selects(str(req)) for req in damage.exposed)
+            if not (asked or reaches_all or was_exposed or (event.other_req and self.context.selects(event.other_req))):
                 continue
             checkpoint_index = self._indices.get(event.checkpoints[0]) if event.checkpoints else None
             checkpoint = None if checkpoint_index is None else self.context.order.checkpoints[checkpoint_index]
@@ -85,7 +85,7 @@ class CacheCheck(Check[Step]):
         total = self._sum(self._totals)
         if not self._totals:
             return [Coverage("cache", False, reason="this tap has no cache ledger")]
-        found, whose = [], ", for all requests" if self.context.req else ""
+        found, whose = [], ", for all requests" if self.context.chooses else ""
         if total["slots"]:
             tracked = count(total["written"] + total["adopted"], "KV cache row")
             detail = f"{tracked}, re-checked {count(total['audited'], 'time')}{whose}{self._sweep.words()}"

@@ -80,7 +80,7 @@ class LoadCheck(Check[Step]):
         run = self.context.run.id
         for rank, step in group.records.items():
             for spans in self._store(run, self._headers[rank], step):
-                if self.context.req in (spans.req or ""):
+                if self.context.selects(spans.req or ""):
                     row = step.step, rank, self._weights.get((run, rank), 0), orjson.dumps(spans)
                     self._db.execute("INSERT INTO loaded_spans VALUES (?, ?, ?, ?)", row)
         if audit := group.first_rank.audit:

@@ -50,6 +50,7 @@ class TwinCheck(Check[Step]):
         is_short = next(iter(self._headers.values())).dtype != "float32"
         self._states = {rank: has_role(h.checkpoints, roles.STATE) & is_short for rank, h in self._headers.items()}
         self._identical = self._unkeyed = self._mixed = self._gone = 0
+        self._has_journal = False
 
     def warm_up(self, group: StepGroup[Step]) -> None:
         self._advance(group, AlignedStep.of(group))
@@ -59,6 +60,7 @@ class TwinCheck(Check[Step]):
         lead = batch.first_rank
         history_ids, keys = self._advance(group, batch)
         if not len(lead.rows):
+            self._has_journal |= lead.journal is not None
             return
         self._unkeyed += int(np.count_nonzero((lead.keys == 0) & self.context.wanted(lead)[lead.row_to_req]))
         self._mixed += sum(req in keys.mixed and self.context.selects(req) for req in batch.reqs) if keys.mixed else 0
@@ -79,6 +81,8 @@ class TwinCheck(Check[Step]):
     def coverage(self) -> list[Coverage]:
         detail = f"{count(self.rows, 'row')} against a twin, {self._identical:,} of them bit-identical"
         otherwise = "no two rows share a token prefix: send the same request twice"
+        if self._has_journal:
+            otherwise = "no two rows with fingerprints share a token prefix: send it twice, with tapdump in its id"
         spots = {
             "whose earlier tokens were not recorded": self._unkeyed,
             "whose twin left the disk during the report": self._gone,

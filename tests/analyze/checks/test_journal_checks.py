@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.toy import TWINS, Ask, record, scale
+from tapreport.tap.format.weights import LOAD
+from tapreport.tap.recorder import NamedTensor
+from tests.toy import TWINS, Ask, Toy, record, scale
 
 CROWD = [Ask(name, (n,), steps=12) for n, name in enumerate(("a", "b", "c", "d"))]
 LAST = "L2.mlp.out"
@@ -72,3 +74,24 @@ def test_a_difference_that_a_digest_cannot_judge_is_inconclusive(tap, report, ta
 def test_digests_alone_are_not_clean(tap, report):
     (journal(tap, CROWD, ranks=2) / "tap-rank0.jsonl").unlink()
     assert (report(tap).code, report(tap).kinds) == (3, ["missing_rank"])
+
+
+def test_diff_says_which_steps_had_no_fingerprints(tap, report):
+    asks = [Ask("long", steps=200)]
+    good, bad = record(tap / "good", asks), record(tap / "bad", asks, max_bytes=200_000)
+    result = report("diff", good, bad)
+    assert (result.code, "steps of the bad run kept only as a journal" in result.unchecked) == (0, True)
+    assert report("diff", good, bad, "--req", "long").code == 3
+
+
+def test_a_deleted_segment_is_missed_even_if_the_one_after_it_has_no_step(tap, report):
+    toy = Toy(tap, max_bytes=200_000)
+    for step in range(1, 200):
+        toy.step([Ask("long", steps=300)], step)
+        if toy.recorder._sender.link._writer._history.segments.needs_segment():
+            break
+    toy.recorder.record_weights([NamedTensor("w", torch.ones(2))], [LOAD], 0)
+    toy.recorder.close()
+    assert report(tap).code == 0
+    toy.path.unlink()
+    assert (report(tap).code, report(tap).kinds) == (3, ["missing_steps"])

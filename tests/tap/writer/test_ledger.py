@@ -20,9 +20,9 @@ from tapreport.tap.recorder import Recorder
 from tapreport.tap.settings import Settings
 from tests.toy import header
 
-STEPS = 100_000
-FAULT_STEP = 20_000
-BUDGET = 8 << 20
+STEPS = 50_000
+FAULT_STEP = 10_000
+BUDGET = 4 << 20
 MAX_NUM_REQS, BLOCK_SIZE, BLOCKS, WIDTH = 3, 32, 16, 16
 
 
@@ -41,7 +41,7 @@ class Churn:
     def __init__(self, folder):
         head = replace(header(), checkpoints=[Checkpoint("L0.kv", 0)], level="light")
         settings, limits = Settings(folder=folder, max_bytes=BUDGET), Limits(MAX_NUM_REQS, MAX_NUM_REQS)
-        self.recorder = Recorder(settings, head, limits, torch.device("cpu"), logging.getLogger("churn"))
+        self.recorder = Recorder(settings, head, limits, torch.device("cpu"), logging.getLogger("churn"), may_wait=True)
         self.recorder.arm(head)
         self.cache = torch.zeros(BLOCKS, BLOCK_SIZE, 1, WIDTH)
         self.recorder.bind_caches({0: CacheGroup({"L0.kv": self.cache}, CacheGroupSpec(BLOCK_SIZE, BLOCKS, 1))})
@@ -87,33 +87,33 @@ class Churn:
 
     def memory(self):
         """Python's live blocks, and the resident size, which shows arrays too."""
-        self.recorder.drain()
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return np.array([sys.getallocatedblocks(), pages * 4096])
 
 
 @pytest.mark.slow
-def test_memory_is_flat_and_the_budget_holds_with_the_first_fault_kept(tap, report):
+def test_memory_is_flat_and_the_budget_holds_with_its_faults_kept(tap, report):
     churn, memory, largest = Churn(tap), {}, 0
     for step in range(1, STEPS + 1):
         if step in (FAULT_STEP, STEPS // 2):
             churn.cache[churn.live[0].block, 0] += 1
         churn.step(step)
         if step % 200 == 0:
-            churn.recorder.drain()  # an engine's step is slow enough for the writer
             largest = max(largest, sum(path.stat().st_size for path in tap.iterdir()))
         if step in (STEPS // 10, STEPS):
             memory[step] = churn.memory()
     churn.recorder.close()
 
     blocks, resident = memory[STEPS] - memory[STEPS // 10]
-    assert blocks < 2000  # of 17,000 requests that came and went
+    assert blocks < 2000  # of 8,000 requests that came and went
     assert resident < 8 << 20
     assert BUDGET * 0.8 < largest <= BUDGET
     assert all(json.loads(path.read_bytes().partition(b"\n")[0])["header"] for path in tap.iterdir())
     result = report(tap)
-    assert [(fault["kind"], fault["evidence"]["steps"][1]) for fault in result.faults] == [("kv_changed", FAULT_STEP)]
+    assert [(fault["kind"], fault["evidence"]["steps"][1]) for fault in result.faults] == [
+        ("kv_changed", step) for step in (FAULT_STEP, STEPS // 2)
+    ]
     assert (result.json["steps"]["last"], "recorder_error" in result.kinds) == (STEPS, False)
-    around = report(tap, "--steps", f"{FAULT_STEP - 300}-{FAULT_STEP + 300}")
-    assert (around.code, around.json["steps"]["count"]) == (1, 601)
+    around = report(tap, "--steps", f"{FAULT_STEP - 30}-{FAULT_STEP}")
+    assert (around.code, around.json["steps"]["count"]) == (1, 31)
