@@ -59,6 +59,8 @@ class StepMetrics:
         return fault("missing_step", f"step {self.step} is not in the metrics", message, **self._place)
 
     def _judge(self, key: str) -> list[Finding]:
+        if key == NAN_COUNT and key not in self.readings:  # Prime-RL's RL trainer does not log it
+            return []
         if key not in self.readings:
             message = f"No row of step {self.step} in {self.file.name} has {key}."
             return [fault("missing_metric", f"{key} is missing", message, **self._place)]

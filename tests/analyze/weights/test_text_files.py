@@ -71,12 +71,16 @@ def test_every_form_gives_the_clean_result(judge, folder, form, monkeypatch):
         ("optim/lr", "NaN"),
         ("optim/lr", "absent"),
         ("loss/nan_count", 2),
-        ("loss/nan_count", "absent"),
     ],
 )
 def test_an_unhealthy_metric(judge, key, value):
     outcome = judge(jsonl({key: value}))
     assert outcome.code == 1 and [key in problem for problem in outcome.json["problems"]] == [True]
+
+
+def test_a_trainer_need_not_count_its_nans(judge):
+    outcome = judge(jsonl({"loss/nan_count": "absent"}))
+    assert (outcome.code, outcome.findings) == (0, [])
 
 
 def test_the_step_must_exist(judge):
