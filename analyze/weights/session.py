@@ -30,4 +30,4 @@ def opened(*paths: str) -> Iterator[tuple[Workers, list[Weights]]]:
 def _digest(sides: list[Weights]) -> str:
     tensors = [(name, tensor.dtype.name, tensor.words) for side in sides for name, tensor in side.tensors.items()]
     files = [(file.name, file.size) for side in sides for file in side.files]
-    return hashlib.sha256(repr((tensors, files, [side.config for side in sides])).encode()).hexdigest()
+    return hashlib.sha256(repr((tensors, files, [side.config.values for side in sides])).encode()).hexdigest()

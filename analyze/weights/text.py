@@ -74,6 +74,10 @@ def read_lines(file: File) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
+def first_line(file: File) -> str:
+    return next(read_lines(file), (0, ""))[1]
+
+
 @contextmanager
 def _opened(file: File, largest: int | None, largest_unzipped: int) -> Iterator[io.TextIOWrapper]:
     def raw() -> "io.BufferedReader[Any]":

@@ -28,7 +28,7 @@ CONFIGS = ("config.json", "adapter_config.json", "params.json")
 def verify(
     workers: Workers, weights: Weights, scan_finite: bool, required: list[str], metrics_at: tuple[str, int] | None
 ) -> Result:
-    findings = [*weights.findings, *weights.emptiness(), *_missing_head(weights)]
+    findings = [*weights.findings, *weights.unread_files(), *weights.emptiness(), *_missing_head(weights)]
     # Only rank 0 prints, but an error in these must stop all the ranks.
     metrics, beside, checks = workers.ranks.agree(lambda: _beside(weights, required, metrics_at), lambda _: None)
     if scan_finite:
@@ -117,9 +117,7 @@ def _check_config(weights: Weights) -> tuple[list[Finding], Coverage]:
 
 def _missing_head(weights: Weights) -> list[Finding]:
     """A loader fills it with random numbers. Without an index to say so, nothing else would notice."""
-    untied = weights.config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
-        weights.config.get("architectures")
-    )
+    untied = weights.config.ties_head is False and "ForCausalLM" in str(weights.config.architecture)
     headless = "model.norm.weight" in weights.tensors and not any(
         map(re.compile("head|^output").search, weights.tensors)
     )
@@ -131,7 +129,7 @@ def _missing_head(weights: Weights) -> list[Finding]:
 
 def _scan_finite(workers: Workers, weights: Weights) -> tuple[int, list[Finding]]:
     tensors, findings = weights.with_values()
-    state, scanned = training_state(weights.tensors), 0
+    state, scanned = training_state(weights.stored), 0
     total = sum(tensor.nbytes for tensor in tensors)
     for tensor, result in workers.fold("verify", total, tensors, finite_jobs, operator.add):
         if isinstance(result, DamageError):

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 
+from tapreport.analyze.weights.names import MEGATRON
 from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.views import joined, narrowed, stacked, transposed, unstacked
 
-from .megatron_names import LAYER, SIGNATURE, renamed, spellings
+from .megatron_names import LAYER, renamed, spellings
 from .qkv import UnmappedError, split_qkv
 from .renames import Renames
 from .sides import WeightsSide, strip, text_model_name
-from .views import joined, narrowed, stacked, transposed, unstacked
 
 MOST_STACKED = 1 << 14
 _STACKED_LAYERS = re.compile(r"(decoder\.layers\.)(\D.*)")
@@ -24,7 +25,7 @@ _FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.gate_up_proj")
 
 def recognize(side: WeightsSide) -> None:
     """Gives each of Megatron's layers and experts a tensor of its own, whichever way they were saved."""
-    match = next(filter(None, map(SIGNATURE.match, side.tensors)), None)
+    match = next(filter(None, map(MEGATRON.match, side.tensors)), None)
     if match is None:
         return
     side.is_megatron = True
@@ -117,7 +118,7 @@ class Translation:
 
     def _fuse_experts(self) -> None:
         """transformers 5 holds a layer's experts in two tensors, which some models store transposed."""
-        if self._other.weights.config.get("model_type") == "gpt_oss":  # it interleaves gate and up
+        if self._other.weights.config.model_type == "gpt_oss":  # it interleaves gate and up
             return
         for match in filter(None, map(_FUSED_EXPERTS.fullmatch, self._theirs)):
             experts, ours = match["experts"], self._side.tensors

@@ -34,10 +34,6 @@ _ROUTER_BIAS = ["mlp.gate.e_score_correction_bias", "mlp.e_score_correction_bias
 _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 LAYER = re.compile(r"decoder\.layers\.(?P<layer>\d+)\.(?P<rest>.+)")
-SIGNATURE = re.compile(
-    r"(?P<prefix>((module|model|state_dict|language_model)\.)*)"
-    r"(embedding\.word_embeddings\.weight|decoder\.layers\.(\d+\.)?(self_attention\.linear_|mlp\.(linear_fc|experts\.experts)))"
-)
 
 
 def renamed(name: str) -> list[str]:

@@ -7,11 +7,11 @@ from tapreport.analyze.result.phrases import count, listed
 from tapreport.analyze.weights.findings import fault, note
 from tapreport.analyze.weights.inventory import LOST, Weights
 from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.views import narrowed
 
 from .megatron import Translation, recognize
 from .renames import Renames
 from .sides import WeightsSide, text_model_name, unwrap, unwrap_hugging_face
-from .views import narrowed
 from .vocabulary import is_untied, real_rows, tied_stand_in, ties_head
 
 

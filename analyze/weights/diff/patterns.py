@@ -11,10 +11,10 @@ import numpy as np
 from tapreport.analyze.weights.dtypes import BY_NAME, Array, Dtype
 from tapreport.analyze.weights.tensor import Tensor
 from tapreport.analyze.weights.tiles import Box, slices, tiles
+from tapreport.analyze.weights.views import transposed
 
 from .difference import comparable, same_words, shared_tiles
 from .pairing import Pair
-from .views import transposed
 
 # A fit to fewer values is chance.
 FEWEST_VALUES = 4

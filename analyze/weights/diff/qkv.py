@@ -1,9 +1,9 @@
 """Megatron's fused attention input. For each query group it holds that group's queries, then one key and one value."""
 
 from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.views import joined, narrowed
 
 from .sides import WeightsSide
-from .views import joined, narrowed
 
 MOST_GROUPS = 1 << 12
 
@@ -40,7 +40,7 @@ def _groups(ours: WeightsSide, theirs: WeightsSide) -> int:
     stated = [
         args.get("num_attention_heads" if args.get("group_query_attention") is False else "num_query_groups"),
         *(
-            side.weights.setting(key)
+            side.weights.config.size(key)
             for side in (theirs, ours)
             for key in ("num_key_value_heads", "num_attention_heads")
         ),

@@ -21,7 +21,7 @@ MOST_SUSPECTS = 8
 
 def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Result:
     pairing = pair_up(a, b, renames)
-    findings = [_on_side(label, finding) for label, side in (("A", a), ("B", b)) for finding in side.findings]
+    findings = [_on_side(label, finding) for label, side in (("A", a), ("B", b)) for finding in _own(side)]
     differences: dict[Pair, Difference] = {}
     compared: list[Pair] = []
     total = sum(pair.a.nbytes for pair in pairing.pairs)
@@ -50,6 +50,10 @@ def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Result:
             Coverage("training state", False, reason=f"{count(state, 'tensor')} of optimizer and progress state")
         )
     return pairing_result(findings, checks, pairing, len(compared), elements, len(differences))
+
+
+def _own(side: Weights) -> list[Finding]:
+    return side.findings + side.unread_files()
 
 
 def _on_side(label: str, finding: Finding) -> Finding:

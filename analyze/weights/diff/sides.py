@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.names import INSERTED
 from tapreport.analyze.weights.roles import WRAPPERS, container, training_state
 from tapreport.analyze.weights.tensor import Tensor
 
 from .renames import Renames
 
-# What torch.compile, FSDP and activation checkpointing put in names.
-_INSERTED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _LANGUAGE_MODEL = re.compile(
     r"^(model\.language_model\.(model\.)?|language_model\.model\.)|^language_model\.(?=lm_head)"
 )
@@ -34,7 +33,7 @@ class WeightsSide:
     def of(cls, label: str, weights: Weights) -> "WeightsSide":
         state = training_state(weights.tensors)
         side = cls(label, weights, {name: t for name, t in weights.tensors.items() if name not in state}, sorted(state))
-        side.rename(lambda name: _INSERTED.sub("", name))
+        side.rename(lambda name: INSERTED.sub("", name))
         return side
 
     def rename(self, new_name: Callable[[str], str]) -> None:

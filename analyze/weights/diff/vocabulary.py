@@ -1,23 +1,19 @@
 """Tied embeddings and padded vocabularies, which differ in the files and not in the model."""
 
-import re
-
+from tapreport.analyze.weights.names import is_embedding, is_head
 from tapreport.analyze.weights.tensor import Tensor
 
 from .sides import WeightsSide
-
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|tok_embeddings|wte|embed_in|embeddings|shared)\.weight")
-_HEAD = re.compile(r"(.*\.)?(lm_head|output_layer|embed_out)\.(weight|bias)|output\.weight")
 
 
 def tied_stand_in(name: str, tensor: Tensor, other: WeightsSide) -> str | None:
     """The tensor that serves as `name` on a side that lacks it, if that side may tie its head to its embedding."""
     if is_untied(name, other):
         return None
-    wanted = _EMBEDDING if _HEAD.fullmatch(name) else _HEAD if _EMBEDDING.fullmatch(name) else None
-    if wanted is None or len(tensor.words) != 2:
+    wanted = is_embedding if is_head(name) else is_head
+    if not (is_head(name) or is_embedding(name)) or len(tensor.words) != 2:
         return None
-    fitting = [key for key, its in other.tensors.items() if wanted.fullmatch(key) and its.words[1:] == tensor.words[1:]]
+    fitting = [key for key, its in other.tensors.items() if wanted(key) and its.words[1:] == tensor.words[1:]]
     return min(fitting, key=lambda key: other.tensors[key].words != tensor.words, default=None)
 
 
@@ -25,17 +21,16 @@ def ties_head(side: WeightsSide) -> bool | None:
     """What this side's own settings say, if anything."""
     if isinstance(untied := side.weights.megatron_args.get("untie_embeddings_and_output_weights"), bool):
         return not untied
-    tied = side.weights.config.get("tie_word_embeddings", side.weights.setting("tie_word_embeddings"))
-    return tied if isinstance(tied, bool) else None
+    return side.weights.config.ties_head
 
 
 def is_untied(name: str, side: WeightsSide) -> bool:
-    return ties_head(side) is False and bool(_HEAD.fullmatch(name))
+    return ties_head(side) is False and (is_head(name) or is_embedding(name))
 
 
 def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[WeightsSide, WeightsSide]) -> int | None:
     """How many rows are tokens, where the rest of one or both is padding."""
-    if not (_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name)) or not (a.words and b.words):
+    if not (is_embedding(name) or is_head(name)) or not (a.words and b.words):
         return None
     if a.words[1:] != b.words[1:]:
         return None
@@ -54,5 +49,5 @@ def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[WeightsSide, Weights
 
 
 def _vocabulary(side: WeightsSide) -> int | None:
-    size = side.weights.megatron_args.get("vocab_size") or side.weights.setting("vocab_size")
+    size = side.weights.megatron_args.get("vocab_size") or side.weights.config.setting("vocab_size")
     return size if type(size) is int and size > 0 else None

@@ -38,6 +38,7 @@ _STORAGE_DTYPES = {
 class Storage:
     size: int
     offset: Callable[[], int]  # in the file
+    crc: int = 0  # 0 where torch was told not to compute it
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def _open_zip(window: Window) -> Archive:
     if any(member.compress_type != zipfile.ZIP_STORED for member in stored.values()):
         raise InputError(f"{name} was zipped again with compression: load it and save it with torch.save")
     storages = {
-        key: Storage(item.file_size, cache(partial(_data_offset, window, item))) for key, item in stored.items()
+        key: Storage(item.file_size, cache(partial(_data_offset, window, item)), item.CRC)
+        for key, item in stored.items()
     }
     return Archive(unpickle(pickled, name)[0], storages)
 

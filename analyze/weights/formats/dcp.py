@@ -9,12 +9,13 @@ from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.weights.dtypes import BY_NAME, Dtype, opaque
 from tapreport.analyze.weights.files import File
 from tapreport.analyze.weights.findings import DamageError, corrupt, truncated
-from tapreport.analyze.weights.inventory import LOST, Weights
+from tapreport.analyze.weights.inventory import LOST, Checksum, Weights
 from tapreport.analyze.weights.tensor import Chunk, Tensor, TensorLayout, is_index
 from tapreport.analyze.weights.tiles import Box, Index
 
-from .archives import is_archive, open_archive
+from .archives import is_archive
 from .chunked import add_chunked
+from .digests import ZIP_CRC
 from .pickles import Inert, refuse_large, unpickle
 from .safetensors import is_safetensors, read_safetensors
 from .shards import find_shard
@@ -60,7 +61,11 @@ def read_dcp(weights: Weights, metadata: list[str], has_common: bool) -> None:
         if entry is None or is_extra_state(key):
             weights.skipped += 1
         else:
-            add_chunked(weights, _tensor(key, entry, files), weights.index or ".metadata")
+            add_chunked(weights, tensor := _tensor(key, entry, files), weights.index or ".metadata")
+            weights.checksums += [
+                Checksum(at.file, (key,), at.length, ZIP_CRC, partial(_crc_holds, files[at.file], at))
+                for _, at in (() if tensor.unreadable else entry.chunks)
+            ]
     weights.megatron_args = _megatron_args(weights) if has_common else {}
 
 
@@ -153,18 +158,20 @@ def _locate(file: File, at: _Stored, key: str, dtype: Dtype, size: Index) -> Ten
     if not is_archive(window.at(0, 32)) and is_safetensors(Window(file, at.offset).at(0, 9)):
         found = [tensor for tensor in read_safetensors(file, at.offset).tensors if tensor.name == key]
     else:
-        found, _ = read_torch(window)
+        found = read_torch(window).tensors
     if len(found) != 1 or found[0].unreadable or (found[0].dtype, found[0].words) != (dtype, size):
         raise corrupt(file.name, f"does not hold the {dtype.name} {list(size)} that is listed at byte {at.offset:,}")
     return found[0].chunks[0].locate()
 
 
+def _crc_holds(file: File, at: _Stored) -> bool:
+    window = Window(file, at.offset, at.length)
+    return not is_archive(window.at(0, 32)) or all(checksum.holds() for checksum in read_torch(window).checksums)
+
+
 def _megatron_args(weights: Weights) -> dict[str, Any]:
     try:
-        common = open_archive(Window(find_shard(weights, "common.pt"))).value
+        return read_torch(Window(find_shard(weights, "common.pt"))).megatron_args
     except DamageError as damage:
         weights.findings.append(damage.finding())
         return {}
-    args = common.get("args") if isinstance(common, dict) else None
-    args = args.state if isinstance(args, Inert) else args
-    return args if isinstance(args, dict) else {}

@@ -1,18 +1,18 @@
 """Decides which files a path means."""
 
 import re
-from contextlib import suppress
 
 from tapreport.analyze.result.errors import InputError
-from tapreport.analyze.result.phrases import count, listed
+from tapreport.analyze.result.phrases import listed
 from tapreport.analyze.weights.files import File, Location, as_text
 from tapreport.analyze.weights.findings import note
 from tapreport.analyze.weights.inventory import Weights
-from tapreport.analyze.weights.text import read_lines, read_object
 
 from .archives import is_archive
+from .hub import cache_hint, cached_model, snapshot_within
 from .safetensors import is_safetensors
-from .shards import NUMBERED, SUFFIXES, read_index, read_shards, with_siblings
+from .shards import NUMBERED, RANK_SHARD, SUFFIXES, read_index, read_shards, with_siblings
+from .trainers import latest_save, read_rank_files, resume_files
 
 # A distributed save without collectives leaves one for each rank.
 _METADATA = re.compile(r"(__\d+)?\.metadata")
@@ -27,7 +27,7 @@ _STANDARD = [
     ("adapter_model", ".bin"),
 ]
 _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)[\w-]*\.\w+")
-_TRACKER = "latest_checkpointed_iteration.txt"
+_OTHER_FORMATS = {".gguf": "GGUF", ".onnx": "ONNX", ".h5": "Keras", ".msgpack": "Flax"}
 
 
 def open_weights(given: str) -> Weights:
@@ -35,20 +35,23 @@ def open_weights(given: str) -> Weights:
         raise InputError("the path of the weights is empty")
     place = Location.of(given)
     if file := place.file():
-        weights = _open_file(file)
-    elif (names := place.names()) is not None:
-        weights = _open_folder(place, names)
-    else:
-        weights = _open_replacement(place)
-    with suppress(InputError):  # `verify` reports a broken config, and the others can do without
-        config = (weights.folder / "config.json").file()
-        weights.config = read_object(config) if config else {}
-    return weights
+        return _open_file(file)
+    if (names := place.names()) is not None:
+        return _open_folder(place, names)
+    if snapshot := cached_model(given):
+        return _open_folder(snapshot, snapshot.names() or [])
+    return _open_replacement(place, cache_hint(given))
 
 
 def _open_file(file: File) -> Weights:
     place = file.location
     weights = Weights(place.shown, place.parent)
+    is_single = _preference(place.name) < len(_STANDARD) and not NUMBERED.fullmatch(place.name)
+    weights.is_whole = is_single or bool(_INDEX.fullmatch(place.name))
+    if place.name.endswith(".gguf") or file.head(4) == b"GGUF":
+        raise InputError(f"{place.shown} is in the GGUF format, which is not supported")
+    if place.name == "model_index.json":
+        raise _pipeline_refusal(place.parent, place.parent.names() or [])
     if _METADATA.fullmatch(place.name):
         _read_distributed(weights, place.parent.names() or [])
     elif place.name.endswith(".distcp"):
@@ -62,7 +65,7 @@ def _open_file(file: File) -> Weights:
     return weights
 
 
-def _open_replacement(place: Location) -> Weights:
+def _open_replacement(place: Location, hint: str) -> Weights:
     """Newer exports have safetensors where older scripts expect pytorch_model.bin."""
     if place.name in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
         for name in ("model.safetensors", "model.safetensors.index.json"):
@@ -71,36 +74,43 @@ def _open_replacement(place: Location) -> Weights:
                 message = f"{place.shown} does not exist, so the {name} beside it was read."
                 weights.findings.append(note("other_file", f"read {name} instead", message, file=name))
                 return weights
-    raise InputError(f"{place.shown} does not exist")
+    raise InputError(f"{place.shown} does not exist{hint}")
 
 
 def _open_folder(place: Location, names: list[str]) -> Weights:
-    weights = Weights(place.shown, place)
+    weights = Weights(place.shown, place, is_whole=True)
     candidates = [name for name in names if name.endswith(SUFFIXES) and not name.startswith("._")]
     candidates = [name for name in candidates if not _TRAINER_FILE.fullmatch(name)]
     indexes = sorted(filter(_INDEX.fullmatch, names), key=_preference)
     shards = _without_index(candidates)
+    is_export = min(map(_preference, shards + indexes), default=len(_STANDARD)) < len(_STANDARD)
+    if "model_index.json" in names and not is_export:
+        raise _pipeline_refusal(place, names)
     if any(_METADATA.fullmatch(name) or name.endswith(".distcp") for name in names) and (
         not shards or any(name.endswith(".distcp") for name in names)
     ):
         _read_distributed(weights, names)
+    elif not is_export and read_rank_files(weights, names):
+        pass
     elif indexes and _preference(indexes[0]) <= min(map(_preference, shards), default=len(_STANDARD)):
         if (index := (place / indexes[0]).file()) is None:
             raise InputError(f"{(place / indexes[0]).shown} is not a file")
         weights.needs_config = True
         _read_indexed(weights, index, candidates)
     elif shards:
-        weights.needs_config = shards[0].endswith((".safetensors", ".bin"))
+        weights.needs_config = shards[0].endswith((".safetensors", ".bin")) and not RANK_SHARD.fullmatch(shards[0])
         read_shards(weights, with_siblings(shards))
-    elif _TRACKER in names:
-        return _open_latest(place)
-    elif "common.pt" in names or "config.json" in names:
+    elif inner := snapshot_within(place, names) or latest_save(place, names):
+        weights = _open_folder(inner, inner.names() or [])
+        weights.other_files += [(place / "critic").shown] if "critic" in names else []
+        return weights
+    elif "common.pt" in names or "config.json" in names or "adapter_config.json" in names:
         return _without_weights(weights, names, candidates)
     else:
         raise _nothing_to_read(place, names, candidates)
-    if others := sorted(set(map(as_text, candidates)) - {file.name for file in weights.files}):
-        message = f"{place.shown} also holds {listed(others)}. To check one, give its path."
-        weights.findings.append(note("other_files", f"{count(len(others), 'other file')} not read", message))
+    read = {file.name for file in weights.files}
+    weights.companions += [name for name in resume_files(place, names) if name not in read]
+    weights.other_files = sorted(set(map(as_text, candidates)) - read - set(weights.companions))
     return weights
 
 
@@ -137,26 +147,25 @@ def _read_distributed(weights: Weights, names: list[str]) -> None:
     read_dcp(weights, metadata or [".metadata"], "common.pt" in names)
 
 
-def _open_latest(place: Location) -> Weights:
-    """Megatron names its latest save in a text file."""
-    tracker = (place / _TRACKER).file()
-    _, latest = next(read_lines(tracker), (0, "")) if tracker else (0, "")
-    latest = latest.strip()
-    folder = place / (f"iter_{int(latest):07}" if re.fullmatch(r"[0-9]{1,18}", latest) else "release")
-    if not (latest.isdecimal() or latest == "release") or (names := folder.names()) is None:
-        raise InputError(f"{(place / _TRACKER).shown} says {latest[:40]!r}, and there is no such save")
-    return _open_folder(folder, names)
-
-
 def _without_weights(weights: Weights, names: list[str], candidates: list[str]) -> Weights:
     """A save that died before it wrote the weights."""
-    if set(candidates) - {"common.pt"} or any(name.endswith((".gguf", ".h5", ".msgpack", ".onnx")) for name in names):
+    if set(candidates) - {"common.pt"} or any(name.endswith(tuple(_OTHER_FORMATS)) for name in names):
         raise _nothing_to_read(weights.folder, names, candidates)
-    read_shards(weights, [".metadata" if "common.pt" in names else "model.safetensors"])
+    missing = "model.safetensors" if "config.json" in names else "adapter_model.safetensors"
+    read_shards(weights, [".metadata" if "common.pt" in names else missing])
     return weights
 
 
+def _pipeline_refusal(place: Location, names: list[str]) -> InputError:
+    parts = [as_text(name) for name in names if any(file.endswith(SUFFIXES) for file in (place / name).names() or [])]
+    choice = f": {listed(parts)}" if parts else ""
+    return InputError(f"{place.shown} is a diffusers pipeline. Give the folder of one of its models{choice}")
+
+
 def _nothing_to_read(place: Location, names: list[str], candidates: list[str]) -> InputError:
+    for suffix, label in _OTHER_FORMATS.items():
+        if not candidates and (files := [as_text(name) for name in names if name.endswith(suffix)]):
+            return InputError(f"{place.shown} holds {listed(files, 3)}, and the {label} format is not supported")
     if candidates:
         return InputError(f"{place.shown} holds {listed(candidates)}: give the path of one")
     found = f"It holds {listed(map(as_text, names))}" if names else "It is empty"

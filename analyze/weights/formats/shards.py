@@ -8,7 +8,7 @@ from typing import Any
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.phrases import listed
 from tapreport.analyze.weights.files import File, as_text
-from tapreport.analyze.weights.findings import DamageError, corrupt, fault
+from tapreport.analyze.weights.findings import DamageError, corrupt, fault, note
 from tapreport.analyze.weights.inventory import Weights
 from tapreport.analyze.weights.tensor import Tensor, is_index
 from tapreport.analyze.weights.text import parse_json, read_object
@@ -16,12 +16,16 @@ from tapreport.analyze.weights.tiles import Box
 
 from .archives import is_archive
 from .chunked import add_chunked
+from .digests import blob_checksum
 from .safetensors import is_safetensors, read_safetensors
-from .torch_save import is_extra_state, read_torch
+from .torch_save import TorchFile, is_extra_state, read_torch
 from .window import Window
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 NUMBERED = re.compile(r"(?P<stem>.*[-_])(?P<number>\d{1,6})(?P<tail>-of-(?P<total>\d{1,6})\..+)")
+
+# torch's HuggingFaceStorageWriter, which counts ranks from 1.
+RANK_SHARD = re.compile(r"shard-(?P<rank>\d{5})-(?P<file>model-\d+-of-\d+\.safetensors)")
 
 
 def find_shard(weights: Weights, name: str) -> File:
@@ -32,6 +36,7 @@ def find_shard(weights: Weights, name: str) -> File:
     if file is None:
         raise DamageError("missing_shard", name, f"is missing from {weights.folder.shown}")
     weights.files.append(file)
+    weights.checksums += filter(None, [blob_checksum(file)])
     if not file.size:
         raise DamageError("empty_shard", name, "is empty")
     return file
@@ -51,6 +56,9 @@ def with_siblings(names: list[str]) -> list[str]:
     for match in filter(None, map(NUMBERED.fullmatch, names)):
         series.setdefault((match["stem"], match["tail"], int(match["total"])), []).append(match["number"])
     implied = set(names)
+    writers = {int(match["rank"]): match for match in filter(None, map(RANK_SHARD.fullmatch, names))}
+    for rank in set(range(1, min(max(writers, default=0), 10_000))) - writers.keys():
+        implied.add(f"shard-{rank:05}-{writers[max(writers)]['file']}")
     for (stem, tail, total), numbers in series.items():
         present = {int(number) for number in numbers}
         # Some series count from 0, and of those some end at the total and some before it.
@@ -91,10 +99,24 @@ def _read_shard(weights: Weights, file: File) -> tuple[list[Tensor], dict[str, A
         tensors = [tensor for tensor in header.tensors if not is_extra_state(tensor.name)]
         weights.skipped += len(header.tensors) - len(tensors)
         return tensors, _saved_offsets(file, header.metadata)
-    tensors, others = read_torch(Window(file))
+    saved = read_torch(Window(file))
     weights.format = "torch.save"
-    weights.skipped += others
-    return tensors, {}
+    weights.skipped += saved.others
+    weights.checksums += saved.checksums
+    weights.megatron_args = saved.megatron_args
+    return _without_placeholders(weights, file, saved), {}
+
+
+def _without_placeholders(weights: Weights, file: File, saved: TorchFile) -> list[Tensor]:
+    """One rank's file may hold less than it seems to."""
+    if saved.entry("ds_version") and any(t.path[0] == "module" and t.words == (0,) for t in saved.tensors):
+        message = f"{file.name} is from DeepSpeed ZeRO-3, and has empty placeholders for weights: give its folder."
+        weights.findings.append(note("not_read", "the weights were not read", message, missing_evidence=True))
+        return [tensor for tensor in saved.tensors if tensor.elements]
+    if any(t.name in saved.placements and saved.placements[t.name].shape != t.words for t in saved.tensors):
+        message = f"{file.name} holds one rank's part of each distributed tensor."
+        weights.findings.append(note("one_rank", "only one rank was read", message, file=file.name))
+    return saved.tensors
 
 
 def _saved_offsets(file: File, metadata: Any) -> dict[str, Any]:

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.weights.dtypes import BY_NAME, opaque
 from tapreport.analyze.weights.files import File
 from tapreport.analyze.weights.findings import corrupt
+from tapreport.analyze.weights.inventory import Checksum
 from tapreport.analyze.weights.tensor import Chunk, Tensor, TensorLayout, is_index
 from tapreport.analyze.weights.text import DEEPEST, TooDeepError
 from tapreport.analyze.weights.tiles import Box
 
 from .archives import Archive, is_storage, open_archive, storage_dtype
+from .digests import storage_checksum
+from .dtensor import Placement, local_part
 from .pickles import Inert
 from .window import Window
 
@@ -38,18 +42,42 @@ _UNREADABLE = {
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
-def read_torch(window: Window) -> tuple[list[Tensor], int]:
-    """The tensors, and the number of other entries."""
+@dataclass
+class TorchFile:
+    root: Any  # what was saved, as inert data
+    tensors: list[Tensor] = field(default_factory=list)
+    others: int = 0  # entries that are not tensors
+    placements: dict[str, Placement] = field(default_factory=dict)  # of the tensors that are one rank's part
+    checksums: list[Checksum] = field(default_factory=list)
+
+    def entry(self, key: str) -> Any:
+        return self.root.get(key) if isinstance(self.root, dict) else None
+
+    @property
+    def megatron_args(self) -> dict[str, Any]:
+        args = self.entry("args")
+        args = args.state if isinstance(args, Inert) else args
+        return args if isinstance(args, dict) else {}
+
+
+def read_torch(window: Window) -> TorchFile:
     archive, file = open_archive(window), window.file
-    tensors, others = [], 0
-    for path, value in _Walk(file.name).leaves(archive.value, ()):
+    found, users = TorchFile(archive.value), dict[str, list[str]]()
+    for keys, value in _Walk(file.name).leaves(archive.value, ()):
+        path = keys or ("tensor",)
+        if part := local_part(value):
+            value, found.placements[".".join(path)] = part
+            value = next(_Walk(file.name).leaves(value, ()), (path, None))[1]
         if isinstance(value, Inert) and value.name in _DENSE:
-            tensors.append(_dense(path or ("tensor",), value.args, archive, file))
+            found.tensors.append(tensor := _dense(path, value.args, archive, file))
+            users.setdefault(value.args[0].args[2], []).append(tensor.name)
         elif isinstance(value, Inert) and value.name in _UNREADABLE:
-            tensors.append(Tensor(path or ("tensor",), opaque("unknown"), (0,), (), unreadable=_UNREADABLE[value.name]))
+            found.tensors.append(Tensor(path, opaque("unknown"), (0,), (), unreadable=_UNREADABLE[value.name]))
         else:
-            others += 1
-    return tensors, others
+            found.others += 1
+    stored = archive.storages.items()
+    found.checksums = [storage_checksum(file, storage, users.get(key, [])) for key, storage in stored if storage.crc]
+    return found
 
 
 class _Walk:
@@ -85,7 +113,7 @@ def is_extra_state(name: str) -> bool:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Inert) and (value.name in _DENSE or value.name in _UNREADABLE)
+    return isinstance(value, Inert) and (value.name in _DENSE or value.name in _UNREADABLE or bool(local_part(value)))
 
 
 def _children(value: Any) -> list[tuple[Path, Any]] | None:
@@ -100,7 +128,7 @@ def _children(value: Any) -> list[tuple[Path, Any]] | None:
     if value.name in _WRAPPERS:
         return [((), child) for child in args[:1]]
     if value.name == "torch._tensor._rebuild_from_type_v2" and len(args) == 4 and isinstance(args[0], Inert):
-        # A wrapper such as DTensor has no data of its own: the real tensors are its attributes.
+        # A wrapper subclass has no data of its own: the real tensors are its attributes.
         wraps = args[0].name.endswith("wrapper_subclass") and args[3]
         return [((), args[3] if wraps else Inert(args[0].name, args[2]))]
     return [((), part) for part in (args, value.state, value.items) if part]

@@ -49,7 +49,7 @@ class Journal:
         """The rows that need no scan. The file is left with just those."""
         with self._explained():
             lines, findings = self._earlier_lines()
-            tensors = {cell(name): tensor for name, tensor in self._weights.tensors.items()}
+            tensors = {cell(name): tensor for name, tensor in self._weights.stored.items()}
             rows = {row.tensor: row for line in lines if (row := _parse(line, tensors))}
             if lines:
                 dropped = f" {len(lines) - len(rows):,} of its lines were cut or unreadable." * (len(lines) > len(rows))

@@ -22,7 +22,7 @@ def scan(workers: Workers, weights: Weights, large: float, csv: Path | None) -> 
     tensors, unread = weights.with_values()
     journal = Journal(csv, weights, large) if csv and workers.ranks.rank == 0 else None
     rows, notes = workers.ranks.gather(lambda: journal.resume() if journal else ({}, []))[0]
-    findings = [*weights.findings, *weights.emptiness(), *unread, *notes]
+    findings = [*weights.findings, *weights.unread_files(), *weights.emptiness(), *unread, *notes]
     left = [tensor for tensor in tensors if tensor.name not in rows]
     total = sum(tensor.nbytes for tensor in left)
     for tensor, summary in workers.fold("scan", total, left, partial(summary_jobs, large=large), operator.add):
@@ -32,10 +32,11 @@ def scan(workers: Workers, weights: Weights, large: float, csv: Path | None) -> 
         rows[tensor.name] = Row.of(tensor, summary or Summary())
         if journal:
             journal.append(rows[tensor.name])
-    state = training_state(weights.tensors)
+    stored = weights.stored
+    state = training_state(stored)
     ordered = [rows[tensor.name] for tensor in tensors if tensor.name in rows]
     for row in ordered:
-        findings += row.findings(weights.tensors[row.tensor], large, row.tensor in state)
+        findings += row.findings(stored[row.tensor], large, row.tensor in state)
     values = sum(row.elements for row in ordered)
     check = Coverage.of(
         "values", len(ordered), f"{count(values, 'value')} in {count(len(ordered), 'tensor')}", "no tensor"

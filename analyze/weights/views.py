@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
-from tapreport.analyze.weights.tensor import Chunk, Tensor, TensorLayout, put
-from tapreport.analyze.weights.tiles import Box, Index
+from .tensor import Chunk, Tensor, TensorLayout, put
+from .tiles import Box, Index
 
 
 def named(tensor: Tensor, name: str) -> Tensor:
@@ -29,18 +30,36 @@ def unstacked(tensor: Tensor) -> list[Tensor]:
     ]
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    """torch.cat(parts)"""
-    chunks, rows = [], 0
+def split(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """tensor.split(sizes)"""
+    return [narrowed(tensor, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def every_other(tensor: Tensor, first: int) -> Tensor:
+    """tensor[first::2]"""
+    chunks = tuple(filter(None, (_every_other(chunk, first) for chunk in tensor.chunks)))
+    return replace(tensor, words=put(tensor.words, 0, (tensor.words[0] - first + 1) // 2), chunks=chunks, storage=None)
+
+
+def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """torch.cat(parts, axis)"""
+    chunks, length = [], 0
     for part in parts:
         for chunk in part.chunks:
-            start = put(chunk.box.start, 0, chunk.box.start[0] + rows)
+            start = put(chunk.box.start, axis, chunk.box.start[axis] + length)
             chunks.append(replace(chunk, box=Box(start, chunk.box.size)))
-        rows += part.words[0]
+        length += part.words[axis]
     why = next((part.unreadable for part in parts if part.unreadable), None)
-    if len({(part.dtype, part.words[1:]) for part in parts}) > 1:
+    if len({(part.dtype, put(part.words, axis, 0)) for part in parts}) > 1:
         why, chunks = "its parts differ in shape or dtype", []
-    return replace(parts[0], words=put(parts[0].words, 0, rows), chunks=tuple(chunks), storage=None, unreadable=why)
+    words = put(parts[0].words, axis, length)
+    return replace(parts[0], words=words, chunks=tuple(chunks), storage=None, unreadable=why)
+
+
+def interleaved(parts: Sequence[Tensor], groups: int) -> Tensor:
+    """The first group of each part's rows, then the second group of each, and so on."""
+    pieces = [split(part, [part.words[0] // groups] * groups) for part in parts]
+    return joined([piece for group in zip(*pieces, strict=True) for piece in group])
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:
@@ -79,3 +98,17 @@ def _cut(chunk: Chunk, start: int, stop: int) -> Chunk | None:
         return None
     box = Box(put(chunk.box.start, 0, first - start), put(chunk.box.size, 0, rows))
     return Chunk(box, chunk.file, lambda: chunk.locate().moved((first - chunk.box.start[0],)))
+
+
+def _every_other(chunk: Chunk, first: int) -> Chunk | None:
+    skipped = (first - chunk.box.start[0]) % 2
+    rows = (chunk.box.size[0] - skipped + 1) // 2
+    if rows <= 0:
+        return None
+
+    def locate() -> TensorLayout:
+        layout = chunk.locate().moved((skipped,))
+        return TensorLayout(layout.file, layout.offset, put(layout.strides, 0, 2 * layout.strides[0]))
+
+    start = put(chunk.box.start, 0, (chunk.box.start[0] + skipped) // 2)
+    return Chunk(Box(start, put(chunk.box.size, 0, rows)), chunk.file, locate)
