@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 # Where a multimodal model keeps the settings of its language model.
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -61,5 +61,5 @@ class ModelConfig:
         return tied if isinstance(tied, bool) else None
 
 
-def is_size(value: Any) -> bool:
+def is_size(value: Any) -> TypeGuard[int]:
     return type(value) is int and 0 < value < 1 << 62

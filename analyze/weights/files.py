@@ -13,6 +13,8 @@ from tapreport.analyze.result.errors import InputError
 
 from .findings import truncated
 
+LFS_POINTER = b"version https://git-lfs"
+
 
 def as_text(name: str) -> str:
     """Lone surrogates, which JSON and CSV cannot hold, become escapes."""

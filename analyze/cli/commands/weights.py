@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="PATH", help="Safetensors, .bin, .pt or a distributed checkpoint: a file, folder or s3:// URL."
+        metavar="PATH", help="A model or a trainer's save: a file, a folder, a cached hub name or an s3:// URL."
     ),
 ]
 
@@ -49,7 +49,9 @@ def _load_numpy() -> None:
 
 def verify(
     path: Source,
-    scan_finite: Annotated[bool, typer.Option("--scan-finite", help="Also read every value, for NaN and Inf.")] = False,
+    scan_finite: Annotated[
+        bool, typer.Option("--scan-finite", help="Also read every value, for NaN, Inf, dead weights and checksums.")
+    ] = False,
     require_file: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A file that must lie beside the weights. Repeatable.")
     ] = None,
@@ -59,11 +61,11 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check that a save is whole: its config, its index and every shard."""
+    """Check that a save is whole, and that it is the model that its config describes."""
     if (metrics is None) != (expected_step is None):
         raise InputError("--metrics and --expected-step go together")
     from tapreport.analyze.weights.session import opened
-    from tapreport.analyze.weights.verify import verify
+    from tapreport.analyze.weights.verify.run import verify
 
     metrics_at = None if metrics is None or expected_step is None else (metrics, expected_step)
     with opened(path) as (workers, [weights]):

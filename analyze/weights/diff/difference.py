@@ -1,5 +1,6 @@
 """Compares two tensors of one shape, tile by tile."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,8 @@ from tapreport.analyze.weights.dtypes import Array, Dtype
 from tapreport.analyze.weights.tensor import Tensor
 from tapreport.analyze.weights.tiles import TILE_BYTES, Box, Index, earliest, slices, tiles
 from tapreport.analyze.weights.work import Job
+
+_CORNER = 4096
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,22 @@ def difference_jobs(a: Tensor, b: Tensor) -> Iterator[Job[Difference]]:
 def same_words(a: Array, b: Array) -> bool:
     wide = np.uint64 if a.nbytes % 8 == 0 else np.uint8
     return bool((a.view(wide) == b.view(wide)).all())
+
+
+def corner(tensor: Tensor) -> Box:
+    return next(tiles(tensor.words, [tuple(reversed(range(len(tensor.words))))], _CORNER))
+
+
+def corner_first(a: Tensor, b: Tensor) -> Iterator[Box]:
+    """The tiles, after a small one, as most guesses fail there."""
+    boxes = shared_tiles(a, b)
+    return itertools.chain([corner(a)], boxes) if a.elements > _CORNER else boxes
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.words) == (b.dtype, b.words) and all(
+        same_words(a.read(box), b.read(box)) for box in corner_first(a, b)
+    )
 
 
 def _compare(a: Tensor, b: Tensor, box: Box) -> Difference:

@@ -1,7 +1,6 @@
 """Names the way in which B's tensor differs from A's. A pattern must hold for every element, or it is not named."""
 
 import hashlib
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,15 +9,14 @@ import numpy as np
 
 from tapreport.analyze.weights.dtypes import BY_NAME, Array, Dtype
 from tapreport.analyze.weights.tensor import Tensor
-from tapreport.analyze.weights.tiles import Box, slices, tiles
+from tapreport.analyze.weights.tiles import slices
 from tapreport.analyze.weights.views import transposed
 
-from .difference import comparable, same_words, shared_tiles
+from .difference import comparable, corner, corner_first, identical
 from .pairing import Pair
 
 # A fit to fewer values is chance.
 FEWEST_VALUES = 4
-_GLANCE = 4096
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class WeightPattern:
 def glance(tensor: Tensor) -> bytes:
     """A digest of the first values, to find where else they might be."""
     return hashlib.sha256(
-        repr((tensor.dtype.name, tensor.words)).encode() + tensor.read(_corner(tensor)).tobytes()
+        repr((tensor.dtype.name, tensor.words)).encode() + tensor.read(corner(tensor)).tobytes()
     ).digest()
 
 
@@ -41,17 +39,17 @@ def find_pattern(pair: Pair, suspects: list[Pair]) -> WeightPattern | None:
     """`suspects` are the pairs whose A starts as this one's B does."""
     a, b = pair.a, pair.b
     for other in suspects:
-        if _identical(other.a, b):
-            if _identical(a, other.b):
+        if identical(other.a, b):
+            if identical(a, other.b):
                 return WeightPattern(
                     "swapped", f"is swapped with {other.name}", f"It is swapped with {other.name}.", other.name
                 )
             return WeightPattern(
                 "moved", f"holds {other.name}", f"B holds A's {other.name} under this name.", other.name
             )
-    if len(a.words) >= 2 and a.dtype.lanes == 1 and _identical(transposed(a), b):
+    if len(a.words) >= 2 and a.dtype.lanes == 1 and identical(transposed(a), b):
         return WeightPattern("transpose", "is transposed", "B is the transpose of A.")
-    if pair.naive and _identical(*pair.naive):
+    if pair.naive and identical(*pair.naive):
         sentence = "The fused QKV was cut as Q;K;V, without undoing its interleaving by query group."
         return WeightPattern("qkv_interleaved", "is still interleaved", sentence)
     if not comparable(a, b):
@@ -60,24 +58,8 @@ def find_pattern(pair: Pair, suspects: list[Pair]) -> WeightPattern | None:
     return _cast(a, b) or ((_zeroed(a, b) or _plus_one(pair) or _scale(a, b)) if floats else None)
 
 
-def _corner(tensor: Tensor) -> Box:
-    return next(tiles(tensor.words, [tuple(reversed(range(len(tensor.words))))], _GLANCE))
-
-
-def _boxes(a: Tensor, b: Tensor) -> Iterator[Box]:
-    """A small one first, as most guesses fail there."""
-    boxes = shared_tiles(a, b)
-    return itertools.chain([_corner(a)], boxes) if a.elements > _GLANCE else boxes
-
-
-def _identical(a: Tensor, b: Tensor) -> bool:
-    return (a.dtype, a.words) == (b.dtype, b.words) and all(
-        same_words(a.read(box), b.read(box)) for box in _boxes(a, b)
-    )
-
-
 def _values(a: Tensor, b: Tensor) -> Iterator[tuple[Array, Array]]:
-    for box in _boxes(a, b):
+    for box in corner_first(a, b):
         for (_, part_a), (_, part_b) in zip(slices(a.read(box)), slices(b.read(box)), strict=True):
             yield a.dtype.widen(part_a), b.dtype.widen(part_b)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.phrases import listed
-from tapreport.analyze.weights.files import File, as_text
+from tapreport.analyze.weights.files import LFS_POINTER, File, as_text
 from tapreport.analyze.weights.findings import DamageError, corrupt, fault, note
 from tapreport.analyze.weights.inventory import Weights
 from tapreport.analyze.weights.tensor import Tensor, is_index
@@ -90,7 +90,7 @@ def read_shards(weights: Weights, names: list[str], index: dict[str, str] | None
 
 def _read_shard(weights: Weights, file: File) -> tuple[list[Tensor], dict[str, Any]]:
     head = file.head(64)
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise corrupt(file.name, "is a Git LFS pointer, not the weights: run `git lfs pull`")
     if file.name.endswith(".safetensors") or (is_safetensors(head) and not is_archive(head)):
         header = read_safetensors(file)

@@ -65,6 +65,10 @@ class Journal:
         with self._explained(), self._path.open("ab") as file:
             file.write(_lines([_cells(row)]))
 
+    def forbid_resuming(self) -> None:
+        with self._explained():
+            self._source.unlink()
+
     def _earlier_lines(self) -> tuple[list[str], list[Finding]]:
         if not self._path.exists():
             return [], []

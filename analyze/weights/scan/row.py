@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.weights.findings import fault, note
-from tapreport.analyze.weights.finite import NonFinite
 from tapreport.analyze.weights.tensor import Tensor
 from tapreport.analyze.weights.tiles import Index, earliest
+from tapreport.analyze.weights.values.finite import NonFinite
 
 from .histogram import bars
 from .summary import HUGE, Summary
@@ -60,13 +60,13 @@ class Row:
             bin_counts=counts,
         )
 
-    def findings(self, tensor: Tensor, large: float, is_state: bool) -> list[Finding]:
+    def findings(self, tensor: Tensor, large: float, is_state: bool, may_be_large: bool) -> list[Finding]:
         found = []
         if self.nan or self.inf:
             found.append(NonFinite(self.nan, self.inf, self.first_nonfinite).finding(tensor, is_state))
         if self.huge:
             found.append(self._above(tensor, "huge", HUGE, self.huge, self.first_huge))
-        elif self.large and not is_state:
+        elif self.large and not (is_state or may_be_large):
             found.append(self._above(tensor, "large", large, self.large, self.first_large))
         return found
 

@@ -18,11 +18,11 @@ from tapreport.analyze.weights.files import Location
 from tapreport.analyze.weights.findings import DamageError
 from tapreport.analyze.weights.formats.discover import open_weights
 from tapreport.analyze.weights.formats.pickles import unpickle
-from tapreport.analyze.weights.metrics import REPORTED, read_metrics
 from tapreport.analyze.weights.process_group import ProcessGroup
 from tapreport.analyze.weights.scan.journal import cell
 from tapreport.analyze.weights.scan.run import scan
-from tapreport.analyze.weights.verify import verify
+from tapreport.analyze.weights.verify.metrics import REPORTED, read_metrics
+from tapreport.analyze.weights.verify.run import verify
 from tapreport.analyze.weights.work import Workers
 from tests.analyze.weights import made
 

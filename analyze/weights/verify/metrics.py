@@ -7,10 +7,9 @@ from typing import Any
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import count, listed
-
-from .files import File
-from .findings import fault, note
-from .text import parse_json, read_lines
+from tapreport.analyze.weights.files import File
+from tapreport.analyze.weights.findings import fault, note
+from tapreport.analyze.weights.text import parse_json, read_lines
 
 FINITE = ("loss/mean", "optim/grad_norm", "optim/lr")
 NAN_COUNT = "loss/nan_count"

@@ -1,7 +1,5 @@
-"""`tapreport weights verify`: is the save whole?"""
+"""Runs every check of `verify`, and gathers their findings."""
 
-import operator
-import re
 from collections import Counter
 from dataclasses import replace
 
@@ -9,17 +7,18 @@ from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.finding import Coverage, Finding, Verdict
 from tapreport.analyze.result.phrases import count, listed
 from tapreport.analyze.result.result import Result, Table
+from tapreport.analyze.weights.files import Location, as_text
+from tapreport.analyze.weights.findings import fault
+from tapreport.analyze.weights.inventory import Weights
+from tapreport.analyze.weights.model.head import stored_head_differs
+from tapreport.analyze.weights.model.run import check_model
+from tapreport.analyze.weights.result import figure, skipped_entries, source_fields, weights_result
+from tapreport.analyze.weights.text import read_object
+from tapreport.analyze.weights.work import Workers
 
-from .files import Location, as_text
-from .findings import DamageError, fault
-from .finite import finite_jobs
-from .inventory import Weights
+from .companions import check_companions
+from .contents import NEEDS_FLAG, check_contents
 from .metrics import StepMetrics, read_metrics
-from .result import figure, skipped_entries, source_fields, weights_result
-from .roles import training_state
-from .tensor import Tensor
-from .text import read_object
-from .work import Workers
 
 # Adapters and Mistral's own format have their own.
 CONFIGS = ("config.json", "adapter_config.json", "params.json")
@@ -28,23 +27,28 @@ CONFIGS = ("config.json", "adapter_config.json", "params.json")
 def verify(
     workers: Workers, weights: Weights, scan_finite: bool, required: list[str], metrics_at: tuple[str, int] | None
 ) -> Result:
-    findings = [*weights.findings, *weights.unread_files(), *weights.emptiness(), *_missing_head(weights)]
     # Only rank 0 prints, but an error in these must stop all the ranks.
     metrics, beside, checks = workers.ranks.agree(lambda: _beside(weights, required, metrics_at), lambda _: None)
-    if scan_finite:
-        scanned, found = _scan_finite(workers, weights)
-    else:
-        scanned, found = 0, _locate_chunks(workers, weights)
-    tensors = len(weights.tensors)
+    misfits, model_checks = workers.ranks.agree(lambda: check_model(weights), lambda _: None)
+    contents = check_contents(workers, weights, scan_finite)
+    companions = check_companions(workers, weights, scan_finite)
+    tensors, scanned = len(weights.tensors), contents.scanned
     indexed = tensors if weights.index else 0
+    values = f"{count(scanned, 'value')}, for NaN, Inf, dead weights and dead scales"
     checks += [
         Coverage.of("shards", tensors, f"{count(tensors, 'tensor')} against the files' sizes", "no tensor"),
         Coverage.of("index", indexed, f"{weights.index} against the shards", "there is no index"),
-        Coverage.of("finite", scanned, count(scanned, "value"), "no values" if scan_finite else "needs --scan-finite"),
+        *model_checks,
+        *[Coverage("other files", True, len(companions.read), detail=listed(companions.read, 4))]
+        * bool(companions.read),
+        Coverage.of("finite", scanned, values, "no values" if scan_finite else NEEDS_FLAG),
+        contents.checksums,
         metrics.coverage if metrics else Coverage("metrics", False, reason="needs --metrics and --expected-step"),
     ]
-    findings += found + beside + (metrics.findings() if metrics else [])
-    return _result(findings, checks, weights, scanned, metrics)
+    findings = [*weights.findings, *misfits, *contents.findings, *companions.findings, *beside]
+    findings += stored_head_differs(workers, weights) if scan_finite else []
+    findings += (metrics.findings() if metrics else []) + weights.unread_files(companions.read)
+    return _result(findings + ([] if misfits else weights.emptiness()), checks, weights, scanned, metrics)
 
 
 def _result(
@@ -102,51 +106,15 @@ def _missing_file(weights: Weights, name: str) -> Finding:
 
 
 def _check_config(weights: Weights) -> tuple[list[Finding], Coverage]:
-    file = next(filter(None, ((weights.folder / name).file() for name in CONFIGS)), None)
-    if file is None and not weights.needs_config:
+    if not (files := list(filter(None, map(weights.beside, CONFIGS)))):
+        if weights.needs_config:
+            return [_missing_file(weights, CONFIGS[0])], Coverage("config", True, 1, detail=CONFIGS[0])
         return [], Coverage("config", False, reason="only a Hugging Face folder must have one")
-    if file is None:
-        return [_missing_file(weights, CONFIGS[0])], Coverage("config", True, 1, detail=CONFIGS[0])
+    files += filter(None, [weights.beside("generation_config.json")])
     findings = []
-    try:
-        read_object(file)
-    except InputError as error:
-        findings.append(fault("bad_config", f"{file.name} is unusable", f"{error}.", file=file.name))
-    return findings, Coverage("config", True, 1, detail=file.name)
-
-
-def _missing_head(weights: Weights) -> list[Finding]:
-    """A loader fills it with random numbers. Without an index to say so, nothing else would notice."""
-    untied = weights.config.ties_head is False and "ForCausalLM" in str(weights.config.architecture)
-    headless = "model.norm.weight" in weights.tensors and not any(
-        map(re.compile("head|^output").search, weights.tensors)
-    )
-    if not (weights.needs_config and untied and headless) or weights.damaged:
-        return []
-    message = "There is no lm_head.weight, and config.json does not tie it to the embedding."
-    return [fault("missing_tensor", "lm_head.weight is missing", message, tensor="lm_head.weight", file="config.json")]
-
-
-def _scan_finite(workers: Workers, weights: Weights) -> tuple[int, list[Finding]]:
-    tensors, findings = weights.with_values()
-    state, scanned = training_state(weights.stored), 0
-    total = sum(tensor.nbytes for tensor in tensors)
-    for tensor, result in workers.fold("verify", total, tensors, finite_jobs, operator.add):
-        if isinstance(result, DamageError):
-            findings.append(result.finding(tensor.name))
-            continue
-        scanned += tensor.elements
-        if result and result.first is not None:
-            findings.append(result.finding(tensor, tensor.name in state))
-    return scanned, findings
-
-
-def _locate_chunks(workers: Workers, weights: Weights) -> list[Finding]:
-    """torch puts a header before each chunk's data."""
-
-    def locate(tensor: Tensor) -> bool:
-        return all(chunk.locate() for chunk in tensor.chunks)
-
-    tensors = [] if weights.format == "safetensors" else [t for t in weights.tensors.values() if not t.unreadable]
-    results = workers.each("verify", tensors, lambda tensor: tensor.nbytes, locate)
-    return [result.finding(tensor.name) for tensor, result in results if isinstance(result, DamageError)]
+    for file in files if weights.is_whole else files[:1]:
+        try:
+            read_object(file)
+        except InputError as error:
+            findings.append(fault("bad_config", f"{file.name} is unusable", f"{error}.", file=file.name))
+    return findings, Coverage("config", True, 1, detail=files[0].name)

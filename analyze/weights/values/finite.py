@@ -8,13 +8,12 @@ import numpy as np
 
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import listed
-
-from .dtypes import Array, Dtype
-from .findings import fault, note
-from .roles import is_optimizer_state
-from .tensor import Tensor
-from .tiles import Box, Index, earliest, slices
-from .work import Job
+from tapreport.analyze.weights.dtypes import Array, Dtype
+from tapreport.analyze.weights.findings import fault, note
+from tapreport.analyze.weights.roles import is_optimizer_state
+from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.tiles import Box, Index, earliest, slices
+from tapreport.analyze.weights.work import Job
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,171 @@
+"""Holds the shapes in a layer to the config's sizes, where the names are those that most architectures use."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tapreport.analyze.result.finding import Finding
+from tapreport.analyze.result.phrases import listed
+from tapreport.analyze.result.weight_findings import weights_finding
+from tapreport.analyze.weights.config import ModelConfig, is_size
+from tapreport.analyze.weights.names import unnumbered
+from tapreport.analyze.weights.tiles import Index
+
+from .experts import expert_counts
+from .outline import Stack
+
+_ATTENTION, _MLP = r"(self_attn|attention)\.", r"(mlp|feed_forward)\."
+_EXPERT = r"\w+\.experts\.\*\."
+# Each name, less its numbers, and the size of each axis.
+_RULES = [
+    (r"(input_layernorm|post_attention_layernorm|(attention|ffn)_norm|ln_[12])\.weight", "hidden"),
+    (_ATTENTION + r"(q_proj|wq)\.weight", "queries hidden"),
+    (_ATTENTION + r"([kv]_proj|w[kv])\.weight", "keys hidden"),
+    (_ATTENTION + r"q_proj\.bias", "queries"),
+    (_ATTENTION + r"[kv]_proj\.bias", "keys"),
+    (_ATTENTION + r"(o_proj|out_proj|dense|wo)\.weight", "hidden values"),
+    (r"self_attn\.qkv_proj\.weight", "qkv hidden"),
+    (r"self_attn\.(q_a_proj|kv_a_proj_with_mqa)\.weight|linear_attn\.in_proj_\w+\.weight", "any hidden"),
+    (r"(linear_attn|mamba|mixer)\.out_proj\.weight|attn\.c_proj\.weight", "hidden any"),
+    (r"attention\.self\.(query|key|value)\.weight", "any inner"),
+    (_MLP + r"(gate_proj|up_proj|w[13]|fc1)\.weight|fc1\.weight", "mlp hidden"),
+    (r"intermediate\.dense\.weight", "mlp inner"),
+    (r"output\.dense\.weight", "inner mlp"),
+    (_MLP + r"fc2\.weight", "hidden any"),
+    (_MLP + r"(down_proj|w2|dense_4h_to_h)\.weight|fc2\.weight", "hidden mlp"),
+    (_MLP + r"gate_up_proj\.weight", "two_mlp hidden"),
+    (_EXPERT + r"(gate_proj|up_proj|w[13])\.weight", "expert inner"),
+    (_EXPERT + r"(down_proj|w2)\.weight", "inner expert"),
+    (r"\w+\.experts\.gate_up_proj|\w+\.input_linear\.weight", "any two_expert inner"),
+    (r"\w+\.experts\.down_proj|\w+\.output_linear\.weight", "any inner expert"),
+    (r"(mlp|block_sparse_moe)\.(gate|router)\.weight", "router router"),
+]
+_WIDTH = re.compile(r"intermediate|ffn|_ff$|ff_dim|n_inner|hidden_dim|mlp_dim")
+
+
+@dataclass(frozen=True)
+class _Size:
+    allowed: frozenset[int]  # none if the config does not tell
+    keys: tuple[str, ...] = ()
+
+
+def check_shapes(stack: Stack) -> tuple[list[Finding], int]:
+    """Also how many tensors were held to a size."""
+    sizes, checked = _sizes(stack.config), 0
+    families: dict[str, dict[str, Index]] = {}
+    for number, layer in stack.counted.items():
+        for name, shape in layer.items():
+            if shape:
+                families.setdefault(unnumbered(name), {})[f"{stack.name}.{number}.{name}"] = shape
+    findings, misfits = list[Finding](), dict[str, list[_Size]]()
+    for family, shapes in families.items():
+        rule = next((axes for pattern, axes in _RULES if re.fullmatch(pattern, family)), "")
+        axes = [sizes.get(axis, _Size(frozenset())) for axis in rule.split()]
+        checked += len(shapes) if any(axis.allowed for axis in axes) else 0
+        broken = {shape: _misfits(shape, axes) for shape in set(shapes.values())}
+        misfits |= {name: broken[shape] for name, shape in shapes.items() if broken[shape]}
+        findings += () if rule else _odd_one(shapes, stack)
+    excused = _with_own_heads(stack, [name for name, axes in misfits.items() if sizes["hidden"] not in axes])
+    for shapes in families.values():
+        if wrong := [name for name in shapes if name in misfits and name not in excused]:
+            findings.append(_finding(wrong, shapes[wrong[0]], misfits[wrong[0]], stack.config))
+    return findings, checked - len(excused)
+
+
+def _with_own_heads(stack: Stack, misfits: list[str]) -> set[str]:
+    """Every layer of one type may have other heads than the config states, if the layers of another type have those."""
+    types, by_layer = stack.config.text.get("layer_types"), dict[int, list[str]]()
+    for name in misfits:
+        number, _, rest = name.removeprefix(f"{stack.name}.").partition(".")
+        if re.match(_ATTENTION, rest):
+            by_layer.setdefault(int(number), []).append(name)
+    if not isinstance(types, list) or not by_layer or any(len(names) < 2 for names in by_layer.values()):
+        return set()
+    attending = [number for number, layer in stack.counted.items() if any(re.match(_ATTENTION, name) for name in layer)]
+    odd, others = ({str(types[n : n + 1]) for n in attending if (n in by_layer) == side} for side in (True, False))
+    return {name for names in by_layer.values() for name in names} if others and odd.isdisjoint(others) else set()
+
+
+def _misfits(shape: Index, axes: list[_Size]) -> list[_Size]:
+    if len(shape) != len(axes):
+        return [axis for axis in axes if axis.allowed] if len(shape) < len(axes) < 3 else []
+    # Some models store their fused experts transposed.
+    orders = [shape, (shape[0], shape[2], shape[1])] if len(shape) == 3 else [shape]
+    found = [
+        [a for a, size in zip(axes, order, strict=True) if a.allowed and size not in a.allowed] for order in orders
+    ]
+    return min(found, key=len)
+
+
+def _finding(names: list[str], shape: Index, broken: list[_Size], config: ModelConfig) -> Finding:
+    keys = dict.fromkeys(key for axis in broken for key in axis.keys if key in config.text)
+    stated = listed(f"{key} is {config.text[key]}" for key in keys)
+    message = f"{stated} in {config.file}, which does not fit {{}}. The first has shape {list(shape)}."
+    return weights_finding(names, "wrong_shape", "fault", f"{names[0]} does not fit {config.file}", message)
+
+
+def _odd_one(shapes: dict[str, Index], stack: Stack) -> Iterator[Finding]:
+    """One layer's tensor, where all the others agree. The first and the last layer may be special."""
+    counts = Counter(shapes.values()).most_common()
+    if len(counts) == 2 and counts[1][1] == 1 and counts[0][1] == stack.count - 1 > 1:
+        name = next(name for name, shape in shapes.items() if shape == counts[1][0])
+        if name not in (next(iter(shapes)), next(reversed(shapes))):
+            message = f"{{}} has shape {list(counts[1][0])}, and in every other layer {list(counts[0][0])}."
+            yield weights_finding([name], "wrong_shape", "fault", f"{name} has another shape", message)
+
+
+def _sizes(config: ModelConfig) -> dict[str, _Size]:
+    """A size fits if any setting of its kind gives it, as some layers have settings of their own."""
+    numbers = dict(_numbers(config.text))
+
+    def of(pattern: str, without: str = "$^") -> _Size:
+        keys = tuple(key for key in numbers if re.search(pattern, key) and not re.search(without, key))
+        return _Size(frozenset().union(*(numbers[key] for key in keys)), keys)
+
+    def stated(key: str) -> _Size:
+        return _Size(frozenset(filter(None, [config.size(key)])), (config.spelling(key),))
+
+    def product(a: _Size, b: _Size) -> _Size:
+        return _Size(frozenset(x * y for x in a.allowed for y in b.allowed), a.keys + b.keys)
+
+    def times(size: _Size, *factors: int) -> _Size:
+        return product(size, _Size(frozenset(factors)))
+
+    hidden, others = stated("hidden_size"), "linear|index|mamba|ssm|vision"
+    # Experts and bottlenecks may work at a width of their own.
+    narrow = of("hidden_size$|latent", "ffn|moe_hidden|vision")
+    inner = _Size(hidden.allowed and hidden.allowed | narrow.allowed, hidden.keys)
+    heads, kv_heads = of(r"attention_heads|^n(um)?_heads?(_per_layer)?$", others), of(r"(key_value|kv)_heads", others)
+    head_dim = of(r"head_(dim|size)|kv_channels", others)
+    if not config.size("head_dim") and config.head_dim:
+        head_dim = _Size(head_dim.allowed | {config.head_dim}, (*head_dim.keys, *hidden.keys))
+    mlp = of(_WIDTH.pattern, "moe|expert|multipl")
+    expert = of(r"(moe|expert).*(intermediate|ffn|hidden)", "shared")
+    if not expert.allowed:
+        expert = mlp
+    sizes = {"hidden": hidden, "inner": inner, "expert": expert, "two_expert": times(expert, 2)}
+    if hidden.allowed and (routes := expert_counts(config)):  # a router may be stored either way round
+        sizes["router"] = _Size(routes | hidden.allowed, (config.spelling("num_experts"), *hidden.keys))
+    if not any(re.search("multiple_of|auto_adjust|block_configs", key) for key in config.text):
+        sizes |= {"mlp": times(mlp, 1, 1 + bool(config.text.get("use_double_wide_mlp"))), "two_mlp": times(mlp, 2)}
+    if not config.size("kv_lora_rank") and "block_configs" not in config.text:
+        values, keys = product(heads, head_dim), product(kv_heads, head_dim)
+        qkv = frozenset(q + 2 * k for q in values.allowed for k in keys.allowed)
+        if "linear_attention" in str(config.text.get("layer_types")):  # it has as many keys as queries
+            qkv |= times(values, 3).allowed
+        # An output gate doubles the queries.
+        sizes |= {
+            "queries": times(values, 1, 2),
+            "keys": keys,
+            "values": values,
+            "qkv": _Size(qkv, values.keys + keys.keys),
+        }
+    return sizes
+
+
+def _numbers(settings: dict[str, Any]) -> Iterator[tuple[str, frozenset[int]]]:
+    for key, value in settings.items():
+        if found := frozenset(n for n in (value if isinstance(value, list) else [value]) if is_size(n)):
+            yield key, frozenset(sorted(found)[:64])

@@ -1,0 +1,1 @@
+"""The checks of values that `verify --scan-finite` and `scan` share."""

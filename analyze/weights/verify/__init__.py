@@ -1,0 +1,1 @@
+"""`tapreport weights verify`: will this folder load as the model that it claims to be?"""
