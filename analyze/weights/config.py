@@ -1,5 +1,6 @@
 """A model's config.json, or Mistral's params.json, whatever it calls each setting."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeGuard
@@ -13,6 +14,11 @@ _SYNONYMS = {
     "num_key_value_heads": ("n_kv_heads", "num_kv_heads"),
     "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
 }
+
+_UNTIED_FAMILIES = re.compile(
+    r"llama|mistral|ministral|mixtral|qwen|phi|deepseek|glm|olmo|gpt_neox$|gptj|gpt_oss|granite(moe|$)|nemotron|stablelm"
+    r"|exaone4|minimax|jamba|bamba|kimi|seed_oss|apertus|arcee"
+)
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,11 @@ class ModelConfig:
 
     @property
     def ties_head(self) -> bool | None:
-        """What it says, if anything."""
+        """What it says, or else what its family does, if that is not to tie it."""
         tied = self.values.get("tie_word_embeddings", self.setting("tie_word_embeddings"))
-        return tied if isinstance(tied, bool) else None
+        if isinstance(tied, bool):
+            return tied
+        return False if self.text is self.values and _UNTIED_FAMILIES.match(self.model_type) else None
 
 
 def is_size(value: Any) -> TypeGuard[int]:

@@ -7,7 +7,7 @@ from .tensor import Tensor
 # What torch.compile, FSDP and activation checkpointing put in names.
 INSERTED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|tok_embeddings|wte|embed_in|embeddings|shared)\.weight")
-_HEAD = re.compile(r"(.*\.)?(lm_head|output_layer|embed_out)\.(weight|bias)|output\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head|output_layer|embed_out|shared_head\.head)\.(weight|bias)|output\.weight")
 _OTHER_MODALITY = re.compile(r"vis(ion|ual)|image|video|audio|speech|(^|[._])vit([._]|$)|projector|(^|\.)v?q?vae\.")
 _COMPUTED = re.compile(
     r"(^|\.)((\w+_)?inv_freq|(cos|sin)_cached|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|rope\.freqs)$"

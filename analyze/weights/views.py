@@ -7,9 +7,7 @@ from itertools import accumulate, pairwise
 from .tensor import Chunk, Tensor, TensorLayout, put
 from .tiles import Box, Index
 
-
-def named(tensor: Tensor, name: str) -> Tensor:
-    return replace(tensor, path=(name,))
+MOST_STACKED = 1 << 14
 
 
 def narrowed(tensor: Tensor, start: int, stop: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -103,16 +104,23 @@ def diff(
             help="Rename tensors: a regular expression and its replacement, or a JSON file of them. Repeatable.",
         ),
     ] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Compare only the tensors with a match in their names.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two models bit for bit, across formats and between Megatron and Hugging Face."""
+    """Compare two models bit for bit, across formats and trainers' layouts, or a quantized one with its source."""
+    try:
+        selection = None if only is None else re.compile(only)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"--only {only} is not a regular expression: {error}") from None
     from tapreport.analyze.weights.diff.renames import Renames
     from tapreport.analyze.weights.diff.run import diff
     from tapreport.analyze.weights.session import opened
 
     with opened(a, b) as (workers, [weights_a, weights_b]):
         renames = workers.ranks.agree(lambda: Renames(maps or []), lambda _: None)
-        result = diff(workers, weights_a, weights_b, renames)
+        result = diff(workers, weights_a, weights_b, renames, selection)
     _finish(workers, result, as_json)
 
 

@@ -13,6 +13,7 @@ from tapreport.analyze.weights.tiles import slices
 from tapreport.analyze.weights.views import transposed
 
 from .difference import comparable, corner, corner_first, identical
+from .llama import LLAMA_LAYOUT
 from .pairing import Pair
 
 # A fit to fewer values is chance.
@@ -39,23 +40,34 @@ def find_pattern(pair: Pair, suspects: list[Pair]) -> WeightPattern | None:
     """`suspects` are the pairs whose A starts as this one's B does."""
     a, b = pair.a, pair.b
     for other in suspects:
-        if identical(other.a, b):
-            if identical(a, other.b):
-                return WeightPattern(
-                    "swapped", f"is swapped with {other.name}", f"It is swapped with {other.name}.", other.name
-                )
-            return WeightPattern(
-                "moved", f"holds {other.name}", f"B holds A's {other.name} under this name.", other.name
-            )
+        if not identical(other.a, b):
+            continue
+        if (_is_distinctive(a) or _is_distinctive(b)) and identical(a, other.b):
+            title = f"is swapped with {other.name}"
+            return WeightPattern("swapped", title, f"It {title}.", other.name)
+        if _is_distinctive(b):
+            sentence = f"B holds A's {other.name} under this name."
+            return WeightPattern("moved", f"holds {other.name}", sentence, other.name)
     if len(a.words) >= 2 and a.dtype.lanes == 1 and identical(transposed(a), b):
         return WeightPattern("transpose", "is transposed", "B is the transpose of A.")
     if pair.naive and identical(*pair.naive):
+        if pair.layout == LLAMA_LAYOUT:
+            sentence = "Its rows were copied as they were, without the permutation for the other rotary order."
+            return WeightPattern("rotary_order", "is in the other rotary order", sentence)
         sentence = "The fused QKV was cut as Q;K;V, without undoing its interleaving by query group."
         return WeightPattern("qkv_interleaved", "is still interleaved", sentence)
     if not comparable(a, b):
         return None
     floats = a.dtype.kind == b.dtype.kind == "float" and a.dtype.lanes == 1
     return _cast(a, b) or ((_zeroed(a, b) or _plus_one(pair) or _scale(a, b)) if floats else None)
+
+
+def _is_distinctive(tensor: Tensor) -> bool:
+    """Tensors of zeros or of ones are equal without being copies of each other."""
+    first = tensor.read(corner(tensor))[0]
+    return tensor.elements >= FEWEST_VALUES and any(
+        (tensor.read(box) != first).any() for box in corner_first(tensor, tensor)
+    )
 
 
 def _values(a: Tensor, b: Tensor) -> Iterator[tuple[Array, Array]]:
@@ -103,14 +115,14 @@ def _plus_one(pair: Pair) -> WeightPattern | None:
     if pair.a.elements < FEWEST_VALUES or not (len(pair.a.words) == 1 or "norm" in pair.name):
         return None
     for low, high, sentence in ((pair.a, pair.b, "B is 1 + A"), (pair.b, pair.a, "A is 1 + B")):
-        if _is_one_more(low, high):
+        if is_one_more(low, high):
             return WeightPattern(
                 "one_plus_w", "is off by one: a 1+w norm", f"{sentence}: one side stores a 1+w norm as w."
             )
     return None
 
 
-def _is_one_more(low: Tensor, high: Tensor) -> bool:
+def is_one_more(low: Tensor, high: Tensor) -> bool:
     def fits(x: Array, y: Array) -> Array:
         slack = low.dtype.spacing(x) + high.dtype.spacing(y)
         return np.asarray((np.abs(y - x - 1) <= slack) & (slack < 0.5))

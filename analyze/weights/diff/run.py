@@ -1,26 +1,31 @@
 """Compares every pair, then looks for a pattern in those that differ."""
 
 import operator
+import re
 from dataclasses import replace
+from typing import Any
 
+from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.finding import Coverage, Finding
-from tapreport.analyze.result.phrases import count
+from tapreport.analyze.result.phrases import count, listed
 from tapreport.analyze.result.result import Result
 from tapreport.analyze.weights.findings import DamageError, fault, note
 from tapreport.analyze.weights.inventory import Weights
 from tapreport.analyze.weights.work import Workers
 
 from .difference import Difference, comparable, difference_jobs
-from .pairing import Pair, allowances, pair_up
-from .patterns import WeightPattern, find_pattern, glance
+from .pairing import Pair, Pairing, allowances, pair_up
+from .patterns import WeightPattern, find_pattern, glance, is_one_more
+from .quantization import compare_quantized
 from .renames import Renames
+from .settings import differing_settings
 from .summary import pairing_result
 
 MOST_SUSPECTS = 8
 
 
-def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Result:
-    pairing = pair_up(a, b, renames)
+def diff(workers: Workers, a: Weights, b: Weights, renames: Renames, only: re.Pattern[str] | None = None) -> Result:
+    pairing = pair_up(a, b, renames, only)
     findings = [_on_side(label, finding) for label, side in (("A", a), ("B", b)) for finding in _own(side)]
     differences: dict[Pair, Difference] = {}
     compared: list[Pair] = []
@@ -37,19 +42,56 @@ def diff(workers: Workers, a: Weights, b: Weights, renames: Renames) -> Result:
         compared.append(pair)
         if unequal or pair.a.dtype != pair.b.dtype:
             differences[pair] = result or Difference()
+    findings += _zero_centered(workers, pairing, compared, differences)
     patterns = _patterns(workers, [pair for pair in differences if pair.a.elements and pair.b.elements])
     findings += [_finding(pair, difference, patterns.get(pair)) for pair, difference in differences.items()]
-    findings += pairing.findings + allowances(pairing)
-    if not compared and not any(finding.decides for finding in findings):
+    is_rescaled = any("norm" in pair.name and difference.count for pair, difference in differences.items())
+    findings += pairing.findings + compare_quantized(workers, pairing.quantized, is_rescaled)
+    findings += allowances(pairing) + differing_settings(a.config, b.config)
+    tensors = len(compared) + len(pairing.quantized)
+    if not tensors and not any(finding.decides for finding in findings):
+        if only and pairing.left_out:
+            raise InputError(f"--only {only.pattern} matches no tensor that can be compared")
         findings.append(note("no_tensors", "nothing to compare", "Neither side has weights.", missing_evidence=True))
     elements = sum(pair.a.elements for pair in compared if comparable(pair.a, pair.b))
-    detail = f"{count(elements, 'value')} in {count(len(compared), 'tensor')}"
-    checks = [Coverage.of("bits", len(compared), detail, "no tensor is on both sides")]
+    elements += sum(pair.source.elements for pair in pairing.quantized)
+    detail = f"{count(elements, 'value')} in {count(tensors, 'tensor')}"
+    checks = [Coverage.of("bits", tensors, detail, "no tensor is on both sides")]
+    if pairing.left_out:
+        checks.append(Coverage("other tensors", False, reason=f"--only leaves out {pairing.left_out:,}"))
     if state := len(pairing.a.state) + len(pairing.b.state):
         checks.append(
             Coverage("training state", False, reason=f"{count(state, 'tensor')} of optimizer and progress state")
         )
-    return pairing_result(findings, checks, pairing, len(compared), elements, len(differences))
+    return pairing_result(findings, checks, pairing, tensors, elements, len(differences) + len(pairing.quantized))
+
+
+def _zero_centered(
+    workers: Workers, pairing: Pairing, compared: list[Pair], differences: dict[Pair, Difference]
+) -> list[Finding]:
+    """Megatron may store Gated DeltaNet's output norm less 1. Without args that say, both forms are taken as right."""
+    args = pairing.a.weights.megatron_args | pairing.b.weights.megatron_args
+    stated = args.get("layernorm_zero_centered_gamma", args.get("apply_layernorm_1p"))
+    norms = [pair for pair in compared if pair.zero_centered and comparable(pair.a, pair.b) and stated is not False]
+
+    def is_converted(pair: Pair) -> bool:
+        return is_one_more(pair.a, pair.b) if pair.zero_centered == "A" else is_one_more(pair.b, pair.a)
+
+    findings, converted = [], []
+    for pair, fits in workers.each("diff", norms, lambda pair: pair.a.nbytes, is_converted):
+        if fits is True and pair in differences:
+            del differences[pair]
+            converted.append(pair.name)
+        elif stated is True and pair not in differences:
+            message = f"{pair.name} has the same bits, but Megatron's is zero-centered, so the export needs 1 + w."
+            details: dict[str, Any] = {"tensor": pair.name, "evidence": {"pattern": "one_plus_w"}}
+            findings.append(fault("values_differ", f"{pair.name} is off by one: a 1+w norm", message, **details))
+    if converted:
+        message = (
+            f"Stored as w by Megatron and as 1 + w by Hugging Face, and equal to within rounding: {listed(converted)}."
+        )
+        findings.append(note("zero_centered", f"{count(len(converted), 'norm')} zero-centered", message))
+    return findings
 
 
 def _own(side: Weights) -> list[Finding]:

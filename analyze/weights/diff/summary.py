@@ -14,7 +14,7 @@ def pairing_result(
     """`compared` and `differing` count tensors."""
     facts = {}
     for side in (pairing.a, pairing.b):
-        layout = ", Megatron's layout" if side.is_megatron else ""
+        layout = f", {side.layout}" if side.layout else ""
         kind = side.weights.format or "unreadable"
         facts[side.label] = f"{side.weights.shown} ({kind}{layout}){skipped_entries(side.weights)}"
     counts = {
@@ -33,7 +33,12 @@ def pairing_result(
         "only_in_b": pairing.only["B"],
         "not_compared": pairing.not_compared,
         "tied": pairing.tied,
-        "ignored": {"a": pairing.a.state, "b": pairing.b.state, "beside_model": pairing.ignored},
+        "ignored": {
+            "a": pairing.a.state,
+            "b": pairing.b.state,
+            "beside_model": pairing.ignored,
+            "buffers": pairing.buffers,
+        },
         "a": source_fields(pairing.a.weights),
         "b": source_fields(pairing.b.weights),
     }

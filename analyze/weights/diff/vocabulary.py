@@ -1,7 +1,11 @@
 """Tied embeddings and padded vocabularies, which differ in the files and not in the model."""
 
+from collections.abc import Iterator
+
+from tapreport.analyze.weights.config import is_size
 from tapreport.analyze.weights.names import is_embedding, is_head
 from tapreport.analyze.weights.tensor import Tensor
+from tapreport.analyze.weights.tokens import read_tokens
 
 from .sides import WeightsSide
 
@@ -34,6 +38,21 @@ def real_rows(name: str, a: Tensor, b: Tensor, sides: tuple[WeightsSide, Weights
         return None
     if a.words[1:] != b.words[1:]:
         return None
+    rows = _common_rows(a, b, sides)
+    fewer, more = sorted((a.words[0], b.words[0]))
+    if rows and fewer < more and any(fewer <= token < more for side in sides for token in _tokens(side)):
+        return None
+    return rows
+
+
+def _tokens(side: WeightsSide) -> Iterator[int]:
+    yield from read_tokens(side.weights).by_id
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        stated = side.weights.config.setting(key)
+        yield from filter(is_size, stated if isinstance(stated, list) else [stated])
+
+
+def _common_rows(a: Tensor, b: Tensor, sides: tuple[WeightsSide, WeightsSide]) -> int | None:
     (fewer, short), (more, long) = sorted(zip((a.words[0], b.words[0]), sides, strict=True), key=lambda pair: pair[0])
     stated = [size for side in sides if (size := _vocabulary(side))]
     if any(side.is_megatron for side in sides) and stated:

@@ -32,6 +32,7 @@ def check_experts(stack: Stack) -> Iterator[Finding]:
     if not (stated := config.size("num_experts")):
         return
     says = f"{config.spelling('num_experts')} is {stated:,} in {config.file}"
+    allowed = expert_counts(config)
     absent, extra, incomplete, misfits, unrouted = (list[str]() for _ in range(5))
     for number, layer in sorted(stack.layers.items()):
         prefix, modules = f"{stack.name}.{number}.", dict[str, dict[int, set[str]]]()
@@ -47,12 +48,12 @@ def check_experts(stack: Stack) -> Iterator[Finding]:
         for module, experts in modules.items():
             every, name = sorted(set().union(*experts.values())), prefix + module
             absent += [f"{name}.{n}" for n in range(min(stated, MOST_EXPERTS)) if n not in experts]
-            if not is_routed_as_stated and len(experts) not in expert_counts(config):
+            if not is_routed_as_stated and len(experts) not in allowed:
                 extra += [f"{name}.{n}" for n in sorted(experts) if n >= stated]
             counted = [n for n in sorted(experts) if n < stated]
             incomplete += [f"{name}.{n}.{rest}" for n in counted for rest in every if rest not in experts[n]]
         fused = {name: shape for name, shape in layer.items() if FUSED.fullmatch(name)}
-        misfits += [prefix + name for name, shape in fused.items() if shape and len(shape) > 2 and shape[0] != stated]
+        misfits += [prefix + name for name, its in fused.items() if its and len(its) > 2 and its[0] not in allowed]
         if (modules or fused) and not routers:
             unrouted.append(prefix[:-1])
     for names, kind, title, message in (

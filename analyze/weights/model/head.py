@@ -13,11 +13,6 @@ from tapreport.analyze.weights.work import Workers
 
 from .outline import Outline
 
-# transformers ties the head of any other family, if its config does not say.
-_UNTIED_FAMILIES = re.compile(
-    r"llama|mistral|ministral|mixtral|qwen|phi|deepseek|glm|olmo|gpt_neox$|gptj|gpt_oss|granite(moe|$)|nemotron|stablelm"
-    r"|exaone4|minimax|jamba|bamba|kimi|seed_oss|apertus|arcee"
-)
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ANY_HEAD = re.compile(r"head|output|_out\b|logits|predictions|projection|unembed", re.IGNORECASE)
 _NOT_OF_TOKENS = re.compile(r"position|token_type|norm|embed_out|per_layer", re.IGNORECASE)
@@ -37,8 +32,6 @@ def check_ends(outline: Outline) -> tuple[list[Finding], Coverage]:
     config, embedding = outline.config, embedding_of(outline)
     heads = [name for name in outline.outside if is_head(name) and name.endswith(".weight")]
     tied = config.ties_head
-    if tied is None and _UNTIED_FAMILIES.match(config.model_type) and config.text is config.values:
-        tied = False
     findings = list(_misfits(outline, embedding, heads))
     if not outline.weights.damaged:
         findings += _lost(outline, embedding, heads, tied)
@@ -60,7 +53,7 @@ def _lost(outline: Outline, embedding: str | None, heads: list[str], tied: bool 
     generates = config.architecture.endswith(_GENERATES)
     is_pre_norm = stack is not None and all("input_layernorm.weight" in layer for layer in stack.layers.values())
     tables = [name for name in text if re.search("emb|wte", name)]
-    reads_tokens = vocabulary and (generates or is_pre_norm or tables)
+    reads_tokens = vocabulary and (generates or is_pre_norm or any("embeddings." in name for name in tables))
     if stack and reads_tokens and not (embedding or has_stand_in) and all(map(_NOT_OF_TOKENS.search, tables)):
         name = f"{base}embed_tokens.weight" if stack.name.endswith("layers") else "token embedding"
         if heads and tied is not False:

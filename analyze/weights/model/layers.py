@@ -85,7 +85,7 @@ def _lost_tensors(stack: Stack) -> Iterator[tuple[int, str, str]]:
     variants = Counter((kinds[number], names) for number, names in layers.items())
     lacking = {variant: _against_others(*variant, variants) for variant in variants}
     for number, names in layers.items():
-        found = dict.fromkeys(_without_partner(names), "which the rest of its module needs")
+        found = dict.fromkeys(_without_partner(names) if stack.is_usual else (), "which the rest of its module needs")
         for name in lacking[kinds[number], names]:
             if _USUAL.search(name) or 0 < number < stack.count - 1:
                 found[name] = "which the other layers have"
@@ -135,7 +135,7 @@ def _without_partner(names: frozenset[str]) -> Iterator[str]:
     for module in {name.removesuffix(".weight").rpartition(".")[0] for name in names}:
         own = {name.removeprefix(f"{module}.") for name in names if name.startswith(f"{module}.")}
         # A weight by a name that is not known here may be the one that seems to be missing.
-        has_unknown = any(re.fullmatch(r"(?!\w*norm\.)\w+\.weight", name) for name in own - _PARTNERS)
+        has_unknown = any(re.fullmatch(r"(?!\w*norm\.)(out\w+\.)?\w+\.weight", name) for name in own - _PARTNERS)
         for present, needed in _TOGETHER:
             for name in needed.split() if own.issuperset(present.split()) else ():
                 if name not in own and not has_unknown and not (name == "o_proj.weight" and "out_proj.weight" in own):

@@ -39,6 +39,11 @@ class Stack:
         return self.config.size(self.count_key) or 0
 
     @property
+    def is_usual(self) -> bool:
+        """Whether it reads tokens or images. Other models use the same names more freely."""
+        return any(key in self.config.text for key in ("vocab_size", "image_size", "patch_size"))
+
+    @property
     def counted(self) -> dict[int, Shapes]:
         """Without the layers for multi-token prediction."""
         return {number: layer for number, layer in sorted(self.layers.items()) if number < self.count}
@@ -106,10 +111,10 @@ def outline_of(
 def _find_counts(stacks: list[Stack], config: ModelConfig) -> None:
     """Says which setting counts which list, where that is plain."""
     vision = [stack for stack in stacks if re.search("vis(ion|ual)", stack.name)]
-    if len(vision) == 1 and isinstance(settings := config.values.get("vision_config"), dict):
-        if "hidden_size" in settings:
-            vision[0].config = ModelConfig(settings, config.file)
-            vision[0].count_key = "num_hidden_layers" if "num_hidden_layers" in settings else "depth"
+    settings = config.values.get("vision_config")
+    if len(vision) == 1 and isinstance(settings, dict) and "hidden_size" in settings:
+        vision[0].config = ModelConfig(settings, config.file)
+        vision[0].count_key = "num_hidden_layers" if "num_hidden_layers" in settings else "depth"
     text = [stack for stack in stacks if not is_other_modality(stack.name) and "mtp" not in stack.name]
     if config.text.get("is_encoder_decoder") or "decoder_layers" in config.text:
         for side, keys in _SIDE_COUNTS.items():

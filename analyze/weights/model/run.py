@@ -91,7 +91,7 @@ def _check_outline(outline: Outline, is_packed: bool) -> tuple[list[Finding], li
             checks.append(
                 Coverage.of("experts", experts, f"{experts:,} to a layer", "no setting is known to count them")
             )
-    misfits, shaped = check_shapes(main) if main else ([], 0)
+    misfits, shaped = check_shapes(main) if main and main.is_usual else ([], 0)
     detail = f"{shaped:,} of {count(len(outline.shapes), 'weight')} against {config.file}"
     unusable, tokenizer = check_tokenizer(outline)
     checks += [

@@ -118,7 +118,10 @@ def _odd_one(shapes: dict[str, Index], stack: Stack) -> Iterator[Finding]:
 
 def _sizes(config: ModelConfig) -> dict[str, _Size]:
     """A size fits if any setting of its kind gives it, as some layers have settings of their own."""
-    numbers = dict(_numbers(config.text))
+    numbers, overrides = dict(_numbers(config.text)), config.text.get("per_layer_config")
+    for layer in overrides.values() if isinstance(overrides, dict) else ():
+        for key, found in _numbers(layer) if isinstance(layer, dict) else ():
+            numbers[key] = frozenset(sorted(numbers.get(key, found) | found)[:64])
 
     def of(pattern: str, without: str = "$^") -> _Size:
         keys = tuple(key for key in numbers if re.search(pattern, key) and not re.search(without, key))
