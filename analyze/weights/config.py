@@ -61,9 +61,15 @@ class ModelConfig:
         return str(listed[0]) if isinstance(listed, list) and listed else ""
 
     @property
+    def has_own_code(self) -> bool:
+        return "auto_map" in self.values
+
+    @property
     def ties_head(self) -> bool | None:
         """What it says, or else what its family does, if that is not to tie it."""
         tied = self.values.get("tie_word_embeddings", self.setting("tie_word_embeddings"))
+        if tied is False and self.text.get("tie_word_embeddings") is True:  # loaders differ on which counts
+            return None
         if isinstance(tied, bool):
             return tied
         return False if self.text is self.values and _UNTIED_FAMILIES.match(self.model_type) else None

@@ -71,16 +71,19 @@ class Weights:
         """A file that describes the model, such as its config or its tokenizer."""
         return ((self.config_folder or self.folder) / name).file()
 
+    def settings(self, name: str) -> ModelConfig:
+        """Empty if the file is absent or broken: `verify` reports that, and the other commands can do without."""
+        with suppress(InputError):
+            if file := self.beside(name):
+                return ModelConfig(read_object(file), name)
+        return ModelConfig()
+
     @cached_property
     def config(self) -> ModelConfig:
-        """Empty if it is broken: `verify` reports that, and the other commands can do without."""
         names = ["config.json", "params.json"]
         if any(file.name.startswith("consolidated") for file in self.files):
             names.reverse()
-        with suppress(InputError):
-            if file := next(filter(None, map(self.beside, names)), None):
-                return ModelConfig(read_object(file), file.name)
-        return ModelConfig()
+        return next((config for config in map(self.settings, names) if config.values), ModelConfig())
 
     def with_values(self) -> tuple[list[Tensor], list[Finding]]:
         """The tensors whose values can be decoded, and findings for the others."""

@@ -139,8 +139,13 @@ def _finding(pair: QuantizedPair, error: _Error, is_rescaled: bool) -> Finding:
         message = f"{name} is quantized in {pair.side}, and its scales could not be applied: {error.undecodable}."
         return fault("dtype_differs", f"{name} is quantized in {pair.side}", message, tensor=name, file=file)
     off, rounding = error.share(error.error), error.share(error.rounding)
-    message = f"With its scales applied, {name} in {pair.side} is {100 * off:.3g}% from its source"
-    message += f", where rounding gives {100 * rounding:.3g}%." if off > rounding * TENSOR_LIMIT or error.rows else "."
+    if off <= LARGEST_SHARE:
+        distance = f"{off:.2%} from its source, where rounding gives {rounding:.2%}"
+    elif math.isfinite(off):
+        distance = f"nothing like its source: the error is {off:.3g} times its size"
+    else:
+        distance = "not finite, or its source is not"
+    message = f"With its scales applied, {name} in {pair.side} is {distance}."
     if error.rows:
         message += f" It is beyond rounding in {count(error.rows, 'row')}, the first at {list(error.first or ())}."
     if is_rescaled:

@@ -1,8 +1,10 @@
 """Finds the model within each of two files, and the names that its tensors have there."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product, takewhile
 
 from tapreport.analyze.weights.inventory import Weights
@@ -12,7 +14,7 @@ from tapreport.analyze.weights.roles import WRAPPERS, container, training_state
 from tapreport.analyze.weights.tensor import Tensor
 
 from .renames import Renames
-from .spellings import text_model_name
+from .spellings import common_name, text_model_name
 
 MEGATRON_LAYOUT = "Megatron's layout"
 
@@ -61,13 +63,11 @@ class WeightsSide:
 def unwrap(a: WeightsSide, b: WeightsSide, renames: Renames) -> None:
     """Takes off the prefixes that leave the most names in common. One side may lose a prefix of any name."""
 
-    def choices(side: WeightsSide, prefixes: list[str]) -> list[tuple[str, set[str]]]:
-        return [
-            (prefix, {s for name in side.tensors for s in spellings(name.removeprefix(prefix))}) for prefix in prefixes
-        ]
+    spelled = cache(lambda name: common_name(renames(name)))
 
-    def spellings(name: str) -> tuple[str, str]:
-        return text_model_name(name), renames(name)
+    def choices(side: WeightsSide, prefixes: list[str]) -> list[tuple[str, set[str]]]:
+        names = [name for name in side.tensors if not re.search(r"\.experts\.[1-9]", name)]  # the first will do
+        return [(prefix, {spelled(name.removeprefix(prefix)) for name in names}) for prefix in prefixes]
 
     known_a, known_b = (choices(side, _prefixes(side)) for side in (a, b))
     other_a, other_b = (choices(side, _attributes(side)) for side in (a, b))

@@ -3,7 +3,7 @@
 import re
 
 _LANGUAGE_MODEL = re.compile(
-    r"^(model\.language_model\.(model\.)?|language_model\.model\.)|^language_model\.(?=lm_head)"
+    r"^(model\.language_model\.(model\.)?|language_model\.(model\.)+)|^language_model\.(?=lm_head)"
 )
 _RESPELLINGS = [
     (re.compile(old), new)
@@ -14,8 +14,8 @@ _RESPELLINGS = [
         r"\.input_linear\.weight$": ".experts.gate_up_proj",
         r"\.output_linear\.weight$": ".experts.down_proj",
         r"\.mlp\.router(\.layer|\.gate)?\.": ".mlp.gate.",
-        r"\.(gate\.)?(moe_statics\.)?e_score_correction_bias$": ".e_score_correction_bias",
-        r"\.shared_experts\.": ".shared_expert.",
+        r"\.(gate\.|experts\.)?(moe_statics\.)?(e_score_correction|expert)_bias$": ".e_score_correction_bias",
+        r"\.(shared_experts|shared_mlp)\.": ".shared_expert.",
         r"\.w1\.": ".gate_proj.",
         r"\.w2\.": ".down_proj.",
         r"\.w3\.": ".up_proj.",

@@ -15,11 +15,10 @@ RANK_FILE = re.compile(r"(?P<what>model|optim|extra_state)_world_size_(?P<size>[
 
 def read_fsdp(weights: Weights, names: list[str]) -> None:
     weights.format = "FSDP"
-    series = sorted({(match["what"], int(match["size"])) for match in filter(None, map(RANK_FILE.fullmatch, names))})
-    files = {
-        what: [f"{what}_world_size_{size}_rank_{rank}.pt" for rank in rank_range(weights, size)]
-        for what, size in [("model", series[0][1]), *series]
-    }
+    matches = list(filter(None, map(RANK_FILE.fullmatch, names)))
+    size = weights.settings("fsdp_config.json").size("world_size") or max(int(match["size"]) for match in matches)
+    kinds = sorted({"model", *(match["what"] for match in matches if int(match["size"]) == size)})
+    files = {what: [f"{what}_world_size_{size}_rank_{rank}.pt" for rank in rank_range(weights, size)] for what in kinds}
     if "huggingface" in names:
         weights.config_folder = weights.folder / "huggingface"
     if ranks := read_ranks(weights, files.pop("model")):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tapreport.analyze.weights.findings import fault
 from tapreport.analyze.weights.inventory import Weights
-from tapreport.analyze.weights.names import is_embedding
+from tapreport.analyze.weights.names import is_embedding, is_head
 
 from .ranks import rank_range
 from .shards import read_shards
@@ -44,7 +44,12 @@ def _read_rank(weights: Weights, number: int, parts: int) -> Weights:
 def _tp_size(weights: Weights, ranks: list[Weights]) -> int:
     """The names do not say how many ranks there were, but the ranks share the vocabulary, padded to 64."""
     vocabulary = weights.config.size("vocab_size")
-    rows = [t.words[0] for rank in ranks for name, t in rank.tensors.items() if is_embedding(name) and t.words]
+    rows = [
+        t.words[0]
+        for rank in ranks
+        for name, t in rank.tensors.items()
+        if (is_embedding(name) or is_head(name)) and t.words
+    ]
     if not (vocabulary and rows and rows[0]) or rows[0] * len(ranks) >= vocabulary:
         return len(ranks)
     return -(-vocabulary // rows[0])

@@ -13,7 +13,7 @@ from .outline import Stack
 MOST_EXPERTS = 1 << 14
 EXPERT = re.compile(r"(?P<experts>(.*\.)?experts)\.(?P<number>\d{1,6})\.(?P<rest>.+)")
 FUSED = re.compile(r"(.*\.)?experts\.\w+(\.weight)?|.*moe\.(input|output)_linear\.weight")
-_ROUTER = re.compile(r"gate|router")
+_ROUTER = re.compile(r"(gate|router)(?!.*bias$)")
 
 
 def has_experts(stack: Stack) -> bool:

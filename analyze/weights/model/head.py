@@ -15,6 +15,9 @@ from .outline import Outline
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ANY_HEAD = re.compile(r"head|output|_out\b|logits|predictions|projection|unembed", re.IGNORECASE)
+_PRE_NORMS = {"input_layernorm.weight", "ln_1.weight", "post_feedforward_layernorm.weight", "attention_norm.weight"}
+# The usual name of the embedding, by that of the layers.
+_EMBEDDINGS = {"h": "{}wte.weight", "layer": "{}embeddings.word_embeddings.weight"}
 _NOT_OF_TOKENS = re.compile(r"position|token_type|norm|embed_out|per_layer", re.IGNORECASE)
 
 
@@ -45,39 +48,36 @@ def check_ends(outline: Outline) -> tuple[list[Finding], Coverage]:
 def _lost(outline: Outline, embedding: str | None, heads: list[str], tied: bool | None) -> Iterator[Finding]:
     config, stack = outline.config, outline.main
     base = stack.name.removesuffix(stack.name.rpartition(".")[2]) if stack else "model."
-    text = [name for name in outline.outside if not is_other_modality(name) and "mtp" not in name]
-    vocabulary = config.size("vocab_size")
-    others = [name for name in text if name not in (embedding, *heads)]
-    # Another matrix with a row for each token may be either of them, by a name that is not known here.
-    has_stand_in = any(vocabulary in (outline.outside[name] or ()) for name in others)
-    generates = config.architecture.endswith(_GENERATES)
-    is_pre_norm = stack is not None and all("input_layernorm.weight" in layer for layer in stack.layers.values())
+    vocabulary, generates = config.size("vocab_size"), config.architecture.endswith(_GENERATES)
+    weights = {name: shape for name, shape in outline.outside.items() if not re.search("mtp|bias$", name)}
+    text = [name for name in weights if not is_other_modality(name)]
+    # Another matrix with a row for each token may be the embedding or the head, by a name that is not known here.
+    has_stand_in = any(vocabulary in (weights[name] or ()) for name in text if name not in (embedding, *heads))
+    is_pre_norm = stack is not None and all(_PRE_NORMS & layer.keys() for layer in stack.layers.values())
     tables = [name for name in text if re.search("emb|wte", name)]
     reads_tokens = vocabulary and (generates or is_pre_norm or any("embeddings." in name for name in tables))
     if stack and reads_tokens and not (embedding or has_stand_in) and all(map(_NOT_OF_TOKENS.search, tables)):
-        name = f"{base}embed_tokens.weight" if stack.name.endswith("layers") else "token embedding"
+        name = _EMBEDDINGS.get(stack.name.rpartition(".")[2], "{}embed_tokens.weight").format(base)
         if heads and tied is not False:
             message = f"There is no {name}. transformers uses the tied {heads[0]} for it, and other loaders may not."
             yield note("missing_tensor", f"{name} is stored only as the head", message, tensor=name)
         else:
-            yield _missing(name, "a loader fills it with random numbers", config)
-    is_gpt2 = stack and embedding and all("ln_1.weight" in layer for layer in stack.layers.values())
-    if vocabulary and (is_pre_norm or is_gpt2) and not any(re.search("norm|ln", n, re.IGNORECASE) for n in text):
+            yield _missing(
+                name.replace("encoder.embeddings", "embeddings"), "a loader fills it with random numbers", config
+            )
+    norms = [name for name in text if re.search("norm|ln", name, re.IGNORECASE) and "embeddings_" not in name]
+    if stack and vocabulary and is_pre_norm and not norms and "tokens_embed" not in str(tables):
+        biases = [name for name in outline.outside if re.search(r"(norm|ln_f)\.bias$", name) and name.startswith(base)]
+        usual = base + ("ln_f.weight" if stack.name.endswith("h") else "norm.weight")
         yield _missing(
-            base + ("norm.weight" if is_pre_norm else "ln_f.weight"), "the last layer's output needs it", config
+            biases[0].removesuffix("bias") + "weight" if biases else usual, "the last layer needs it", config
         )
     # A trainer keeps its critic under the config of the language model.
-    has_head = (
-        heads
-        or has_stand_in
-        or any(
-            _ANY_HEAD.search(n) or (n.startswith("score.") and not outline.is_export)
-            for n in outline.outside
-            if "mtp" not in n
-        )
-    )
+    is_critic = not outline.is_export and "score.weight" in weights
+    is_embedder = outline.weights.beside("modules.json")  # sentence-transformers keeps the config of the source
+    has_head = heads or has_stand_in or is_critic or is_embedder or any(map(_ANY_HEAD.search, weights))
     if generates and tied is False and not has_head and (stack or embedding):
-        name = "lm_head.weight"
+        name = "embed_out.weight" if base == "gpt_neox." else "lm_head.weight"
         yield _missing(name, f"{config.file} does not tie it to the embedding with tie_word_embeddings", config)
 
 
@@ -110,7 +110,9 @@ def _misfits(outline: Outline, embedding: str | None, heads: list[str]) -> Itera
     if outline.main and hidden:
         name = outline.main.name.removesuffix("layers") + "norm.weight"
         if (norm := outline.outside.get(name)) and norm[0] not in stated:
-            message = f"{config.spelling('hidden_size')} is {hidden:,} in {config.file}, and {name} is {list(norm)}."
+            message = (
+                f"{config.spelling('hidden_size')} is {hidden:,} in {config.file}, and {name} has shape {list(norm)}."
+            )
             yield fault("wrong_shape", f"{name} does not fit {config.file}", message, tensor=name, file=config.file)
 
 

@@ -41,7 +41,8 @@ class Stack:
     @property
     def is_usual(self) -> bool:
         """Whether it reads tokens or images. Other models use the same names more freely."""
-        return any(key in self.config.text for key in ("vocab_size", "image_size", "patch_size"))
+        is_nested = self.config.text is not self.config.values
+        return is_nested or any(key in self.config.text for key in ("vocab_size", "image_size", "patch_size"))
 
     @property
     def counted(self) -> dict[int, Shapes]:

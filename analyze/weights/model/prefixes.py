@@ -23,13 +23,10 @@ def leftover_prefix(weights: Weights) -> str:
     config, tops = weights.config, {name.partition(".")[0] for name in names}
     if len(tops) != 1 or not config.architecture.endswith("ForCausalLM"):
         return ""
-    if "auto_map" in config.values or any(key.endswith("_config") for key in config.values.keys() - _PLAIN):
+    if config.has_own_code or any(key.endswith("_config") and key != "quantization_config" for key in config.values):
         return ""
     top = f"{tops.pop()}."
     return top if any(name.startswith((f"{top}model.layers.", f"{top}lm_head.")) for name in names) else ""
-
-
-_PLAIN = frozenset({"quantization_config"})
 
 
 def check_names(weights: Weights, prefix: str) -> list[Finding]:
@@ -38,7 +35,7 @@ def check_names(weights: Weights, prefix: str) -> list[Finding]:
     if prefix:
         findings.append(prefix_finding(names, prefix))
     # A few models keep an adapter for each modality, and say so.
-    has_own = any(re.search("_lora$|^auto_map$", key) for key in weights.config.values)
+    has_own = any(key.endswith("_lora") for key in weights.config.values)
     if not has_own and (
         injected := [name for name in names if ".base_layer." in name] or list(filter(LORA.search, names))
     ):

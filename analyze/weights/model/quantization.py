@@ -24,6 +24,8 @@ def check_quantization(
         return [], [Coverage("quantization", False, reason=reason)]
     if not (quantized or scheme):
         return [], []
+    if weights.is_sliced:
+        return [], [Coverage("quantization", False, reason="each rank holds what its kernels made of the weights")]
     stored = [weight for weight in quantized.values() if weight.is_compressed]
     problems: dict[_Problem, list[str]] = {}
     for problem, name in _problems(weights, quantized, stored, scheme):
@@ -55,7 +57,7 @@ def _problems(
         for name in weights.tensors:
             if name not in quantized and unnumbered(name) in families and _is_served(name, weights, scheme):
                 yield (_MISMATCH, "{} is not quantized", message), name
-    for weight in scaled if not weights.is_sliced else ():
+    for weight in scaled:
         yield from _against_scheme(weight, scheme or Scheme(""))
 
 

@@ -1,19 +1,15 @@
 """Runs the checks that apply to a set of weights, and says which could not."""
 
 import re
-from contextlib import suppress
 
-from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import count, listed
-from tapreport.analyze.weights.config import ModelConfig
 from tapreport.analyze.weights.findings import fault
 from tapreport.analyze.weights.formats.shards import RANK_SHARD
 from tapreport.analyze.weights.inventory import Weights
 from tapreport.analyze.weights.names import MEGATRON, is_other_modality
 from tapreport.analyze.weights.quantized.parts import quantized_weights
 from tapreport.analyze.weights.quantized.scheme import read_scheme
-from tapreport.analyze.weights.text import read_object
 
 from .adapter import check_adapter
 from .experts import check_experts, has_experts
@@ -26,12 +22,13 @@ from .shapes import check_shapes
 from .tokenizer import check_tokenizer
 
 _EXPORT = re.compile(r"(pytorch_model|consolidated).*\.bin|.*\.safetensors")
+_MARKS = ("model_type", "architectures", "num_hidden_layers", "n_kv_heads")
 _DRAFT = re.compile("eagle|medusa|draft|speculat|dflash|mtp", re.IGNORECASE)
 
 
 def check_model(weights: Weights) -> tuple[list[Finding], list[Coverage]]:
     if weights.is_whole and weights.files and weights.files[0].name.startswith("adapter_model"):
-        findings = [] if weights.damaged else check_adapter(weights, _adapter_config(weights))
+        findings = [] if weights.damaged else check_adapter(weights, weights.settings("adapter_config.json"))
         tensors = len(weights.tensors)
         return findings, [
             Coverage.of("adapter", tensors, f"the names and ranks of {count(tensors, 'tensor')}", "no tensor")
@@ -48,23 +45,18 @@ def check_model(weights: Weights) -> tuple[list[Finding], list[Coverage]]:
     outline = outline_of(weights, quantized, scheme, prefix, is_export)
     if is_export:
         findings = check_names(weights, prefix) + findings
-    misfits, outline_checks = _check_outline(outline, is_packed=bool(scheme and not scheme.packings))
+    misfits, outline_checks = _check_outline(
+        outline, is_packed=weights.is_sliced or bool(scheme and not scheme.packings)
+    )
     return findings + (_lost_writer(outline) if misfits else []) + misfits, outline_checks + checks
-
-
-def _adapter_config(weights: Weights) -> ModelConfig:
-    with suppress(InputError):
-        if file := weights.beside("adapter_config.json"):
-            return ModelConfig(read_object(file), file.name)
-    return ModelConfig()
 
 
 def _why_not(weights: Weights) -> str | None:
     config = weights.config
     if not weights.is_whole:
         return "only a whole model is held to its config: give its folder"
-    if not config.values or not weights.tensors:
-        return "no config describes it"
+    if not weights.tensors or config.values.keys().isdisjoint(_MARKS):
+        return "no config of transformers or Mistral describes it"
     if any(map(MEGATRON.match, weights.tensors)):
         return "Megatron's layout is not held to a config: `weights diff` compares it with its export"
     if _DRAFT.search(config.architecture) or ("fc.weight" in weights.tensors and config.size("vocab_size")):
@@ -76,22 +68,22 @@ def _check_outline(outline: Outline, is_packed: bool) -> tuple[list[Finding], li
     config, stacks, main = outline.config, outline.stacks, outline.main
     findings, head = check_ends(outline)
     unknown = f"no list of layers is known to be the one that {config.file} counts"
-    if outline.weights.damaged or is_packed:
-        reason = "their tensors are packed in a way that is not known" if is_packed else "a file is damaged"
-        checks = [Coverage("layers", False, reason=reason)]
+    if outline.weights.damaged:
+        checks = [Coverage("layers", False, reason="a file is damaged")]
     else:
-        findings += [*check_layers(outline), *_lost_stacks(outline)]
+        findings += [*check_layers(outline, is_packed), *_lost_stacks(outline)]
         counted = listed(f"{stack.count:,} in {stack.name}" for stack in stacks)
         checks = [Coverage.of("layers", sum(stack.count for stack in stacks), counted, unknown)]
         if stacks and (others := [stack.name for stack in outline.all_stacks if not stack.count]):
             checks.append(Coverage("other layers", False, reason=f"no setting is known to count {listed(others, 4)}"))
-        if main and has_experts(main):
+        if main and has_experts(main) and not is_packed:
             findings += check_experts(main)
             experts = config.size("num_experts") or 0
             checks.append(
                 Coverage.of("experts", experts, f"{experts:,} to a layer", "no setting is known to count them")
             )
-    misfits, shaped = check_shapes(main) if main and main.is_usual else ([], 0)
+    results = [check_shapes(stack, config) for stack in stacks if stack.is_usual]
+    misfits, shaped = [finding for found, _ in results for finding in found], sum(tensors for _, tensors in results)
     detail = f"{shaped:,} of {count(len(outline.shapes), 'weight')} against {config.file}"
     unusable, tokenizer = check_tokenizer(outline)
     checks += [

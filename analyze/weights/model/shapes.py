@@ -1,9 +1,10 @@
 """Holds the shapes in a layer to the config's sizes, where the names are those that most architectures use."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tapreport.analyze.result.finding import Finding
@@ -27,7 +28,14 @@ _RULES = [
     (_ATTENTION + r"[kv]_proj\.bias", "keys"),
     (_ATTENTION + r"(o_proj|out_proj|dense|wo)\.weight", "hidden values"),
     (r"self_attn\.qkv_proj\.weight", "qkv hidden"),
-    (r"self_attn\.(q_a_proj|kv_a_proj_with_mqa)\.weight|linear_attn\.in_proj_\w+\.weight", "any hidden"),
+    (r"self_attn\.q_a_proj\.weight", "q_latent hidden"),
+    (r"self_attn\.kv_a_proj_with_mqa\.weight", "kv_latent_rope hidden"),
+    (r"self_attn\.kv_b_proj\.weight", "latent_kv kv_latent"),
+    (r"linear_attn\.in_proj_\w+\.weight|\w+\.(query_key_value|dense_h_to_4h)\.weight", "any hidden"),
+    (r"layer\.\*\.\w+\.([qkv]|wi\w*)\.weight|attn\.(qkv|[qkv]_proj)\.weight", "any hidden"),
+    (r"layer\.\*\.\w+\.w?o\.weight|\w+\.shared_experts?\.down_proj\.weight", "hidden any"),
+    (r"\w+\.shared_experts?\.(gate|up)_proj\.weight", "any hidden"),
+    (r"mlp\.c_(fc|proj)\.weight", "mlp_or_hidden mlp_or_hidden"),
     (r"(linear_attn|mamba|mixer)\.out_proj\.weight|attn\.c_proj\.weight", "hidden any"),
     (r"attention\.self\.(query|key|value)\.weight", "any inner"),
     (_MLP + r"(gate_proj|up_proj|w[13]|fc1)\.weight|fc1\.weight", "mlp hidden"),
@@ -51,9 +59,10 @@ class _Size:
     keys: tuple[str, ...] = ()
 
 
-def check_shapes(stack: Stack) -> tuple[list[Finding], int]:
-    """Also how many tensors were held to a size."""
-    sizes, checked = _sizes(stack.config), 0
+def check_shapes(stack: Stack, model: ModelConfig) -> tuple[list[Finding], int]:
+    """Also how many tensors were held to a size. A tower uses its settings too freely, and is held only to itself."""
+    is_described = stack.is_main or "vision_config" not in model.values
+    sizes, checked = _sizes(stack.config if is_described else ModelConfig()), 0
     families: dict[str, dict[str, Index]] = {}
     for number, layer in stack.counted.items():
         for name, shape in layer.items():
@@ -66,11 +75,15 @@ def check_shapes(stack: Stack) -> tuple[list[Finding], int]:
         checked += len(shapes) if any(axis.allowed for axis in axes) else 0
         broken = {shape: _misfits(shape, axes) for shape in set(shapes.values())}
         misfits |= {name: broken[shape] for name, shape in shapes.items() if broken[shape]}
-        findings += () if rule else _odd_one(shapes, stack)
+        findings += () if any(broken.values()) else _odd_one(shapes, stack)
     excused = _with_own_heads(stack, [name for name, axes in misfits.items() if sizes["hidden"] not in axes])
     for shapes in families.values():
         if wrong := [name for name in shapes if name in misfits and name not in excused]:
-            findings.append(_finding(wrong, shapes[wrong[0]], misfits[wrong[0]], stack.config))
+            finding = _finding(wrong, shapes[wrong[0]], misfits[wrong[0]], stack.config)
+            if model.has_own_code and len(set(shapes.values())) == 1 and sizes["hidden"] not in misfits[wrong[0]]:
+                message = f"{finding.message} The model has code of its own, which may read its config otherwise."
+                finding = replace(finding, severity="note", message=message)
+            findings.append(finding)
     return findings, checked - len(excused)
 
 
@@ -107,13 +120,25 @@ def _finding(names: list[str], shape: Index, broken: list[_Size], config: ModelC
 
 
 def _odd_one(shapes: dict[str, Index], stack: Stack) -> Iterator[Finding]:
-    """One layer's tensor, where all the others agree. The first and the last layer may be special."""
+    """One layer's tensor, where all the others agree, and the config does not tell the layers apart by their sizes."""
     counts = Counter(shapes.values()).most_common()
-    if len(counts) == 2 and counts[1][1] == 1 and counts[0][1] == stack.count - 1 > 1:
-        name = next(name for name, shape in shapes.items() if shape == counts[1][0])
-        if name not in (next(iter(shapes)), next(reversed(shapes))):
-            message = f"{{}} has shape {list(counts[1][0])}, and in every other layer {list(counts[0][0])}."
-            yield weights_finding([name], "wrong_shape", "fault", f"{name} has another shape", message)
+    if len(counts) != 2 or counts[1][1] != 1 or counts[0][1] != len(stack.counted) - 1 or _sizes_vary(stack):
+        return
+    odd = next(name for name, shape in shapes.items() if shape == counts[1][0])
+    # Of two layers, the one with fewer values is the likelier to be cut.
+    if counts[0][1] == 1 and math.prod(counts[0][0]) < math.prod(counts[1][0]):
+        odd, counts = next(name for name in shapes if name != odd), counts[::-1]
+    message = f"{{}} has shape {list(counts[1][0])}, and in every other layer {list(counts[0][0])}."
+    yield weights_finding([odd], "wrong_shape", "fault", f"{odd} has another shape", message)
+
+
+def _sizes_vary(stack: Stack) -> bool:
+    settings = stack.config.text
+    lists = [value for value in settings.values() if isinstance(value, list) and len(value) == stack.count]
+    is_set_apart = any(
+        re.search("per_layer|dense|shared_layers|global_|swa_|_mlp$|^input_size", key) for key in settings
+    )
+    return is_set_apart or any(item != its[0] for its in lists for item in its)
 
 
 def _sizes(config: ModelConfig) -> dict[str, _Size]:
@@ -133,6 +158,9 @@ def _sizes(config: ModelConfig) -> dict[str, _Size]:
     def product(a: _Size, b: _Size) -> _Size:
         return _Size(frozenset(x * y for x in a.allowed for y in b.allowed), a.keys + b.keys)
 
+    def plus(a: _Size, b: _Size) -> _Size:
+        return _Size(frozenset(x + y for x in a.allowed for y in b.allowed), a.keys + b.keys)
+
     def times(size: _Size, *factors: int) -> _Size:
         return product(size, _Size(frozenset(factors)))
 
@@ -143,7 +171,9 @@ def _sizes(config: ModelConfig) -> dict[str, _Size]:
     heads, kv_heads = of(r"attention_heads|^n(um)?_heads?(_per_layer)?$", others), of(r"(key_value|kv)_heads", others)
     head_dim = of(r"head_(dim|size)|kv_channels", others)
     if not config.size("head_dim") and config.head_dim:
-        head_dim = _Size(head_dim.allowed | {config.head_dim}, (*head_dim.keys, *hidden.keys))
+        # A nested config leaves out its class's defaults.
+        defaults = set() if config.text is config.values else {128, 256}
+        head_dim = _Size(head_dim.allowed | {config.head_dim} | defaults, (*head_dim.keys, *hidden.keys))
     mlp = of(_WIDTH.pattern, "moe|expert|multipl")
     expert = of(r"(moe|expert).*(intermediate|ffn|hidden)", "shared")
     if not expert.allowed:
@@ -153,7 +183,17 @@ def _sizes(config: ModelConfig) -> dict[str, _Size]:
         sizes["router"] = _Size(routes | hidden.allowed, (config.spelling("num_experts"), *hidden.keys))
     if not any(re.search("multiple_of|auto_adjust|block_configs", key) for key in config.text):
         sizes |= {"mlp": times(mlp, 1, 1 + bool(config.text.get("use_double_wide_mlp"))), "two_mlp": times(mlp, 2)}
-    if not config.size("kv_lora_rank") and "block_configs" not in config.text:
+        if mlp.allowed and hidden.allowed:  # GPT-2 stores its matrices transposed
+            sizes["mlp_or_hidden"] = _Size(mlp.allowed | hidden.allowed, mlp.keys + hidden.keys)
+    if config.size("kv_lora_rank"):
+        nope, rope, latent = stated("qk_nope_head_dim"), stated("qk_rope_head_dim"), stated("kv_lora_rank")
+        sizes |= {
+            "q_latent": stated("q_lora_rank"),
+            "kv_latent": latent,
+            "kv_latent_rope": plus(latent, rope),
+            "latent_kv": product(heads, plus(nope, stated("v_head_dim"))),
+        }
+    elif "block_configs" not in config.text:
         values, keys = product(heads, head_dim), product(kv_heads, head_dim)
         qkv = frozenset(q + 2 * k for q in values.allowed for k in keys.allowed)
         if "linear_attention" in str(config.text.get("layer_types")):  # it has as many keys as queries

@@ -11,8 +11,8 @@ from tapreport.analyze.weights.tokens import read_tokens
 from .head import embedding_of
 from .outline import Outline
 
-# A multimodal model replaces these before it looks anything up.
-_PLACEHOLDER = re.compile(r"<.*(image|img|video|audio|vision).*>", re.IGNORECASE)
+# A multimodal model replaces these before it looks anything up, and only pretraining uses a mask.
+_PLACEHOLDER = re.compile(r"<.*(image|img|video|audio|vision).*>|<mask>|\[mask\]", re.IGNORECASE)
 
 
 def check_tokenizer(outline: Outline) -> tuple[list[Finding], Coverage]:

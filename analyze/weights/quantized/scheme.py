@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.weights.config import is_size
 from tapreport.analyze.weights.inventory import Weights
-from tapreport.analyze.weights.text import read_object
 
 from .parts import Packing
 
@@ -69,12 +66,8 @@ def read_scheme(weights: Weights) -> Scheme | None:
         if stated and isinstance(stated, dict):
             return _scheme(stated, "bitsandbytes" if "load_in_8bit" in stated else "")
     for name, method in _FILES.items():
-        with suppress(InputError):
-            if file := weights.beside(name):
-                stated = read_object(file)
-                return _scheme(
-                    stated["quantization"] if isinstance(stated.get("quantization"), dict) else stated, method
-                )
+        if stated := weights.settings(name).values:
+            return _scheme(stated["quantization"] if isinstance(stated.get("quantization"), dict) else stated, method)
     return None
 
 

@@ -26,6 +26,7 @@ _NORM = re.compile(r"(norm\w*|(^|\.)ln_?\w*)\.weight$", re.IGNORECASE)
 _LORA_B = re.compile(r"lora[._](B|b|up|embedding_A)\b")
 # These start as zeros by design, and stay so until they are trained.
 _ZERO_AT_FIRST = re.compile(r"token_type|controlnet|zero_|ada_?(ln|norm)|modulation|adapter", re.IGNORECASE)
+_ROUTER = re.compile(r"\.(gate|router)\.weight$")
 _GLANCE = 256
 
 
@@ -61,14 +62,18 @@ def dead_weights(workers: Workers, weights: Weights) -> list[Finding]:
     results = workers.each("zeros", matrices + norms, lambda _: 0, lambda t: list(_zero_parts(t, stacks[t])))
     zero = {tensor: parts for tensor, parts in results if isinstance(parts, list) and parts}
     findings, lora, by_design = [], [], []
+    alive = {unnumbered(tensor.name) for tensor in matrices + norms if tensor not in zero}
     for tensor in filter(zero.__contains__, matrices):
+        is_fresh_router = _ROUTER.search(tensor.name) and unnumbered(tensor.name) not in alive
         if _LORA_B.search(tensor.name):
             lora.append(tensor.name)
-        elif _ZERO_AT_FIRST.search(tensor.name) or sum(length > 1 for length in tensor.words) < 2 - tensor.dtype.is_raw:
+        elif is_fresh_router or _ZERO_AT_FIRST.search(tensor.name) or _is_vector(tensor):
             by_design.append(tensor.name)
         else:
             findings.append(_finding(tensor, stacks[tensor], zero[tensor]))
-    findings += [_finding(tensor, 0, [()]) for tensor in _dead_norms(norms, zero)]
+    # A norm that adds 1 to its weight starts as zeros, but then it does in every layer, and so does the final norm.
+    alive |= {name.replace("layers.*.input_layernorm.", "norm.") for name in alive}
+    findings += [_finding(tensor, 0, [()]) for tensor in norms if tensor in zero and unnumbered(tensor.name) in alive]
     if lora:
         message = "All zeros in {}, so the adapter changes nothing there. That is right only before training."
         findings.append(weights_finding(lora, "untrained_adapter", "note", "lora_B is all zeros", message))
@@ -105,11 +110,9 @@ def _zero_parts(tensor: Tensor, axes: int) -> Iterator[Index]:
             yield index
 
 
-def _dead_norms(norms: list[Tensor], zero: dict[Tensor, list[Index]]) -> list[Tensor]:
-    """A norm that adds 1 to its weight starts as zeros, but then the same norm does in every layer."""
-    alive = {unnumbered(tensor.name) for tensor in norms if tensor not in zero}
-    alive |= {name.replace("layers.*.input_layernorm.", "norm.") for name in alive}  # the final norm is of their kind
-    return [tensor for tensor in norms if tensor in zero and unnumbered(tensor.name) in alive]
+def _is_vector(tensor: Tensor) -> bool:
+    """bitsandbytes stores a whole matrix as one column of bytes."""
+    return sum(length > 1 for length in tensor.words) < 2 and not tensor.dtype.is_raw
 
 
 def _finding(tensor: Tensor, axes: int, parts: list[Index]) -> Finding:
@@ -118,7 +121,8 @@ def _finding(tensor: Tensor, axes: int, parts: list[Index]) -> Finding:
         message = f"All {tensor.elements:,} values of {name} are zero."
         return fault("zero_weight", f"{name} is all zeros", message, tensor=name, file=tensor.file_at())
     what = "expert" if _FUSED_EXPERTS.search(name) else "layer"
-    message = f"{name} is all zeros at {listed(map(list, parts))}, of {list(tensor.words[:axes])}."
+    where = listed(part[0] if axes == 1 else f"{part[1]} of layer {part[0]}" for part in parts)
+    message = f"{name} has {count(tensor.words[axes - 1], what)}, and is all zeros for {where}."
     file = tensor.file_at((*parts[0], *(0,) * (len(tensor.words) - axes)))
     title = f"{name} has {count(len(parts), f'dead {what}')}"
     return fault("zero_weight", title, message, tensor=name, file=file, evidence={"indices": parts})
