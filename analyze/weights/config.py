@@ -40,7 +40,11 @@ class ModelConfig:
 
     def spelling(self, key: str) -> str:
         """The name that this config has for a size."""
-        return next((name for name in (key, *_SYNONYMS.get(key, ())) if is_size(self.text.get(name))), key)
+        return next(iter(self.sizes(key)), key)
+
+    def sizes(self, key: str) -> dict[str, int]:
+        """Under each of its names. A config keeps any setting that it was given, whether the model reads it or not."""
+        return {name: size for name in (key, *_SYNONYMS.get(key, ())) if is_size(size := self.text.get(name))}
 
     def size(self, key: str) -> int | None:
         value = self.text.get(self.spelling(key))

@@ -77,8 +77,7 @@ def _open_zip(window: Window) -> Archive:
             if "data.pkl" not in members:
                 raise corrupt(name, "is a zip without torch's data.pkl")
             refuse_large(name, members["data.pkl"].file_size)
-            with archive.open(members["data.pkl"]) as stream:
-                pickled = stream.read(members["data.pkl"].file_size)
+            pickled = _read_member(window, archive, members["data.pkl"])
             if "byteorder" in members and members["byteorder"].file_size == len("big"):
                 raise InputError(f"{name} is big-endian, which is not supported")
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError, struct.error) as error:
@@ -93,6 +92,13 @@ def _open_zip(window: Window) -> Archive:
         for key, item in stored.items()
     }
     return Archive(unpickle(pickled, name)[0], storages)
+
+
+def _read_member(window: Window, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    if not member.CRC and member.compress_type == zipfile.ZIP_STORED:  # zipfile would call that a mismatch
+        return window.at(_data_offset(window, member) - window.start, member.file_size)
+    with archive.open(member) as stream:
+        return stream.read(member.file_size)
 
 
 def _data_offset(window: Window, member: zipfile.ZipInfo) -> int:

@@ -22,16 +22,17 @@ def has_experts(stack: Stack) -> bool:
 
 def expert_counts(config: ModelConfig) -> frozenset[int]:
     """A router may also choose among shared experts, or experts that do nothing."""
-    stated = config.size("num_experts")
     others = [config.size(key) or 0 for key in config.text if re.search("(shared|zero)_experts?(_num)?$", key)]
-    return frozenset(stated + more for more in (0, *others)) if stated else frozenset()
+    return frozenset(stated + more for stated in config.sizes("num_experts").values() for more in (0, *others))
 
 
 def check_experts(stack: Stack) -> Iterator[Finding]:
     config = stack.config
-    if not (stated := config.size("num_experts")):
+    if not (counts := config.sizes("num_experts")):
         return
-    says = f"{config.spelling('num_experts')} is {stated:,} in {config.file}"
+    numbers = {match["number"] for layer in stack.layers.values() for match in map(EXPERT.fullmatch, layer) if match}
+    key, stated = min(counts.items(), key=lambda item: item[1] != len(numbers))
+    says = f"{key} is {stated:,} in {config.file}"
     allowed = expert_counts(config)
     absent, extra, incomplete, misfits, unrouted = (list[str]() for _ in range(5))
     for number, layer in sorted(stack.layers.items()):

@@ -120,8 +120,8 @@ def _comparable(layer: Shapes) -> Iterator[str]:
 
 def _kind(stack: Stack, number: int) -> str:
     """What the config says of this layer alone. A window does not change its tensors."""
-    settings = stack.config.text
-    own = [value[number] for value in settings.values() if isinstance(value, list | str) and len(value) == stack.count]
+    settings = [value for key, value in stack.config.text.items() if isinstance(value, list) or "pattern" in key]
+    own = [value[number] for value in settings if isinstance(value, list | str) and len(value) == stack.count]
     return re.sub(r"(sliding|full|chunked)_attention", "", repr([v for v in own if isinstance(v, str | dict)]))
 
 

@@ -35,14 +35,14 @@ _RULES = [
     (r"layer\.\*\.\w+\.([qkv]|wi\w*)\.weight|attn\.(qkv|[qkv]_proj)\.weight", "any hidden"),
     (r"layer\.\*\.\w+\.w?o\.weight|\w+\.shared_experts?\.down_proj\.weight", "hidden any"),
     (r"\w+\.shared_experts?\.(gate|up)_proj\.weight", "any hidden"),
-    (r"mlp\.c_(fc|proj)\.weight", "mlp_or_hidden mlp_or_hidden"),
+    (r"mlp\.(c_fc|c_proj|dense_4h_to_h)\.weight", "gpt gpt"),
     (r"(linear_attn|mamba|mixer)\.out_proj\.weight|attn\.c_proj\.weight", "hidden any"),
     (r"attention\.self\.(query|key|value)\.weight", "any inner"),
     (_MLP + r"(gate_proj|up_proj|w[13]|fc1)\.weight|fc1\.weight", "mlp hidden"),
     (r"intermediate\.dense\.weight", "mlp inner"),
     (r"output\.dense\.weight", "inner mlp"),
     (_MLP + r"fc2\.weight", "hidden any"),
-    (_MLP + r"(down_proj|w2|dense_4h_to_h)\.weight|fc2\.weight", "hidden mlp"),
+    (_MLP + r"(down_proj|w2)\.weight|fc2\.weight", "hidden mlp"),
     (_MLP + r"gate_up_proj\.weight", "two_mlp hidden"),
     (_EXPERT + r"(gate_proj|up_proj|w[13])\.weight", "expert inner"),
     (_EXPERT + r"(down_proj|w2)\.weight", "inner expert"),
@@ -63,6 +63,9 @@ def check_shapes(stack: Stack, model: ModelConfig) -> tuple[list[Finding], int]:
     """Also how many tensors were held to a size. A tower uses its settings too freely, and is held only to itself."""
     is_described = stack.is_main or "vision_config" not in model.values
     sizes, checked = _sizes(stack.config if is_described else ModelConfig()), 0
+    if "keys" in sizes and any("self_attn.out_proj.weight" in layer for layer in stack.layers.values()):
+        # Models with this name are mostly older than grouped queries, and ignore a setting for them.
+        sizes["keys"] = replace(sizes["keys"], allowed=sizes["keys"].allowed | sizes["values"].allowed)
     families: dict[str, dict[str, Index]] = {}
     for number, layer in stack.counted.items():
         for name, shape in layer.items():
@@ -176,15 +179,14 @@ def _sizes(config: ModelConfig) -> dict[str, _Size]:
         head_dim = _Size(head_dim.allowed | {config.head_dim} | defaults, (*head_dim.keys, *hidden.keys))
     mlp = of(_WIDTH.pattern, "moe|expert|multipl")
     expert = of(r"(moe|expert).*(intermediate|ffn|hidden)", "shared")
-    if not expert.allowed:
-        expert = mlp
+    expert = _Size(expert.allowed | mlp.allowed, expert.keys or mlp.keys)
     sizes = {"hidden": hidden, "inner": inner, "expert": expert, "two_expert": times(expert, 2)}
     if hidden.allowed and (routes := expert_counts(config)):  # a router may be stored either way round
         sizes["router"] = _Size(routes | hidden.allowed, (config.spelling("num_experts"), *hidden.keys))
     if not any(re.search("multiple_of|auto_adjust|block_configs", key) for key in config.text):
         sizes |= {"mlp": times(mlp, 1, 1 + bool(config.text.get("use_double_wide_mlp"))), "two_mlp": times(mlp, 2)}
-        if mlp.allowed and hidden.allowed:  # GPT-2 stores its matrices transposed
-            sizes["mlp_or_hidden"] = _Size(mlp.allowed | hidden.allowed, mlp.keys + hidden.keys)
+        if mlp.allowed and hidden.allowed:  # either way round, and by default four times as wide
+            sizes["gpt"] = _Size(mlp.allowed | times(hidden, 1, 4).allowed, mlp.keys + hidden.keys)
     if config.size("kv_lora_rank"):
         nope, rope, latent = stated("qk_nope_head_dim"), stated("qk_rope_head_dim"), stated("kv_lora_rank")
         sizes |= {

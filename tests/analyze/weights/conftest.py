@@ -1,9 +1,12 @@
+import itertools
+import shutil
+
 import pytest
 import torch
 
 from tapreport.analyze.weights import tensor
 from tapreport.analyze.weights.diff import difference
-from tests.analyze.weights import made
+from tests.analyze.weights import made, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +35,21 @@ def small_tiles(monkeypatch):
     """Small tensors then take many tiles, as large ones do."""
     monkeypatch.setattr(tensor, "TILE_BYTES", 128)
     monkeypatch.setattr(difference, "TILE_BYTES", 256)
+
+
+@pytest.fixture(scope="session")
+def originals(tmp_path_factory):
+    return tmp_path_factory.mktemp("originals")
+
+
+@pytest.fixture
+def saved(originals, tmp_path):
+    """A new copy of a tiny model's folder."""
+    numbers = itertools.count()
+
+    def copy(family="llama"):
+        if not (originals / family).exists():
+            tiny.build(family).save_pretrained(originals / family)
+        return shutil.copytree(originals / family, tmp_path / f"{family}-{next(numbers)}")
+
+    return copy

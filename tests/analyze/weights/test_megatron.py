@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.analyze.weights import made
+from tests.analyze.weights import made, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -188,3 +188,69 @@ def test_query_groups_are_never_guessed(weights, models, tmp_path):
         "diff", save(tmp_path / "m", megatron_state(hf), args=False), made.safetensors(tmp_path / "hf", hf)
     )
     assert outcome.code == 3 and "query groups" in outcome.findings[0]["message"]
+
+
+def test_a_lost_layer_is_not_excused_by_a_vision_tensor(weights, models, tmp_path):
+    _, hf = models["llama"]
+    theirs = {name: t for name, t in hf.items() if ".1." not in name} | {"visual.blocks.1.w": made.randn(2)}
+    outcome = weights("diff", save(tmp_path / "m", megatron_state(hf)), made.safetensors(tmp_path / "hf", theirs))
+    assert set(outcome.json["only_in_a"]) == {name for name in hf if ".1." in name}
+
+
+def within(tensors, prefix):
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+@pytest.mark.parametrize("in_sections", [True, False])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text"])
+def test_gated_deltanet(weights, saved, tmp_path, family, in_sections):
+    prefix, folder = "model.layers.0.linear_attn.", saved(family)
+    tiny.rewrite(folder, lambda held: {n: torch.randn_like(t) for n, t in held.items() if n.startswith(prefix)})
+    hf = within(tiny.tensors(folder), prefix)
+    if family == "qwen3_next":  # as its fix_query_key_value_ordering cuts them
+        by_head = [hf[f"in_proj_{x}.weight"].unflatten(0, (2, -1)) for x in ("qkvz", "ba")]
+        parts = [part.flatten(0, 1) for part in (*by_head[0].split([4, 4, 12, 12], 1), *by_head[1].split(2, 1))]
+    else:
+        parts = [*hf["in_proj_qkv.weight"].split([8, 8, 24]), *(hf[f"in_proj_{x}.weight"] for x in "zba")]
+    state = {name: hf[name] for name in ("A_log", "dt_bias", "out_proj.weight")}
+    for module, sections in (("in_proj", parts), ("conv1d", hf["conv1d.weight"].split([8, 8, 24]))):
+        names = [f"{module}.weight.{name}" for name in ("query", "key", "value", "z", "beta", "alpha")]
+        state |= dict(zip(names, sections, strict=False)) if in_sections else {f"{module}.weight": torch.cat(sections)}
+
+    def outcome(name, norm, **args):
+        ours = {f"decoder.layers.0.self_attention.{key}": t for key, t in (state | {"out_norm.weight": norm}).items()}
+        ours["embedding.word_embeddings.weight"] = made.randn(2, 2)
+        made.pt(made.distributed(tmp_path / name, ours) / "common.pt", {"args": argparse.Namespace(**args)})
+        return weights("diff", tmp_path / name, folder, "--only", "linear_attn")
+
+    centered = outcome("centered", hf["norm.weight"] - 1, layernorm_zero_centered_gamma=True)
+    assert (centered.code, centered.json["tensors_compared"], centered.kinds) == (0, len(hf), ["zero_centered"])
+    assert outcome("plain", hf["norm.weight"]).code == 0
+    copied = outcome("copied", hf["norm.weight"], layernorm_zero_centered_gamma=True)
+    assert named(copied) == {f"{prefix}norm.weight": "one_plus_w"}
+
+
+@pytest.mark.parametrize("inner", ["transformer_layer", "mtp_model_layer"])
+@pytest.mark.parametrize(
+    ("layer", "around"),
+    [
+        ("model.layers.2", [f"model.layers.2.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]),
+        ("mtp.layers.0", ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]),
+    ],
+)
+def test_a_layer_for_multi_token_prediction(weights, models, tmp_path, inner, layer, around):
+    _, hf = models["qwen3_moe"]
+    extra = {name: torch.randn_like(t) for name, t in within(hf, "model.layers.0.").items()}
+    state = megatron_state(hf) | {f"mtp.layers.0.{inner}.{name}": t for name, t in megatron_layer(extra).items()}
+    theirs = hf | {f"{layer}.{name}": t for name, t in extra.items()}
+    for ours, name in zip(("enorm", "hnorm", "eh_proj", "final_layernorm"), around, strict=True):
+        state[f"mtp.layers.0.{ours}.weight"] = theirs[f"{name}.weight"] = made.randn(18)
+    if layer == "model.layers.2":
+        theirs[f"{layer}.embed_tokens.weight"] = hf["model.embed_tokens.weight"]
+        theirs[f"{layer}.shared_head.head.weight"] = hf["lm_head.weight"]
+    megatron = save(tmp_path / "m", state)
+    outcome = weights("diff", megatron, made.safetensors(tmp_path / "same", theirs))
+    assert (outcome.code, outcome.json["tensors_compared"]) == (0, len(theirs))
+    first, second = (f"{name}.weight" for name in around[:2])
+    swapped = made.safetensors(tmp_path / "swapped", theirs | {first: theirs[second], second: theirs[first]})
+    assert named(weights("diff", megatron, swapped)) == {first: "swapped", second: "swapped"}
