@@ -108,7 +108,9 @@ def main() -> None:
         shutil.copy(a, b)
         os.sync()  # or the first runs share the cores with write-back
         print(f"{Path(a).stat().st_size / 1e9:.2f} GB of bf16, {os.cpu_count()} cores, median of {options.runs}\n")
-        print("| Command | Time | Peak | Baseline | Time | Peak | Ratio | Target |\n" + "|---" * 8 + "|")
+        imports = statistics.median(measure("-c", "import torch").seconds for _ in range(options.runs))
+        print(f"`import torch` alone takes {imports:.2f} s\n")
+        print("| Command | Time | Peak | Baseline | Time | Peak | Import | Ratio | Target |\n" + "|---" * 9 + "|")
         for command, baseline, script, paths in (
             ("verify --scan-finite", "safetensors `get_tensor`, `isfinite`", ISFINITE, [a]),
             ("diff", "chunked torch compare", COMPARE, [a, b]),
@@ -121,7 +123,8 @@ def main() -> None:
             target = "none" if script is EQUAL else f"{TARGET_RATIO}x, {TARGET_MB} MB: {met}"
             costs = [f"{cost.seconds:.2f} s | {cost.megabytes:,.0f} MB" for cost in (ours, theirs)]
             faster = f"{ratio:.1f}x ({theirs.cpu / ours.cpu:.1f}x CPU)"
-            print(f"| `{command}` | {costs[0]} | {baseline} | {costs[1]} | {faster} | {target} |", flush=True)
+            cells = [f"`{command}`", costs[0], baseline, costs[1], f"{imports / theirs.seconds:.0%}", faster, target]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -67,12 +67,11 @@ class _Error:
 def merge_quantized(side: WeightsSide, other: WeightsSide) -> None:
     """Where the other side has a float weight, this side's codes and scales count as one tensor of its name."""
     found = quantized_weights(side.tensors)
-    theirs = quantized_weights(other.tensors) if found else {}
-    floats = (
-        {common_name(name) for name in other.tensors if name not in theirs and name not in other.quantized}
-        if found
-        else set()
-    )
+    if not found:
+        return
+    theirs = quantized_weights(other.tensors)
+    plain = other.tensors.keys() - theirs.keys() - other.quantized.keys()
+    floats = {common_name(name) for name in plain if other.tensors[name].dtype.kind == "float"}
     for name, weight in found.items():
         if weight.codes and weight.scale and weight.is_compressed and common_name(name) in floats:
             for key in weight.keys:

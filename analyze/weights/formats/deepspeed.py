@@ -95,8 +95,9 @@ def _gather(weights: Weights, models: list[TorchFile], optimizers: list[TorchFil
         source = shared.get(name) if isinstance(shared, dict) else None
         if isinstance(source, str) and source in weights.tensors:
             weights.add(replace(weights.tensors[source], path=(name,)))
-        elif tensor.elements:  # a buffer
-            weights.add(replace(tensor, path=(name,)))
+        else:  # a buffer, unless it is a placeholder
+            why = "no rank's partition holds it" if tensor.words == (0,) else None
+            weights.add(replace(tensor, path=(name,), unreadable=why))
     for tensor in (t for rank in optimizers for t in rank.tensors if t.words and not t.name.startswith(flat)):
         weights.add_rank_part(tensor)
 

@@ -46,6 +46,8 @@ class Dequantizer:
         codes, scale = weight.codes, weight.scale
         if codes is None or scale is None or weight.packing == "unknown" or len(shape) < 2 or 0 in shape:
             raise UndecodableError("it is quantized in a way that is not known")
+        if any(part.dtype.kind in ("complex", "opaque") for part in weight.parts.values()):
+            raise UndecodableError("a part of it has a dtype that cannot be decoded")
         if why := next((part.unreadable for part in weight.parts.values() if part.unreadable), None):
             raise UndecodableError(why)
         self._weight, self._codes, self._scale, self._shape = weight, codes, scale, shape

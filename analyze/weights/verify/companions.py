@@ -31,10 +31,9 @@ def check_companions(workers: Workers, weights: Weights, scan_finite: bool) -> C
     found = Companions()
 
     def opened(names: list[str]) -> Weights | None:
-        try:
-            other = workers.ranks.agree(lambda: _open(weights, names), lambda its: len(its.tensors))
-        except InputError as error:
-            found.findings.append(note("other_files", f"{names[0]} was not read", f"{error}.", file=names[0]))
+        other = workers.ranks.agree(lambda: _open(weights, names), lambda its: isinstance(its, str) or len(its.tensors))
+        if isinstance(other, str):
+            found.findings.append(note("other_files", f"{names[0]} was not read", f"{other}.", file=names[0]))
             return None
         found.read += names
         found.findings += [finding for finding in other.findings if finding.severity == "fault"]
@@ -42,6 +41,7 @@ def check_companions(workers: Workers, weights: Weights, scan_finite: bool) -> C
 
     def check(other: Weights, name: str) -> None:
         findings = check_contents(workers, other, scan_finite).findings + check_model(other)[0]
+        findings += check_companions(workers, other, scan_finite).findings
         faults = [finding for finding in findings if finding.severity == "fault"]
         found.findings += [replace(finding, message=f"In {name}: {finding.message}") for finding in faults]
 
@@ -56,12 +56,16 @@ def check_companions(workers: Workers, weights: Weights, scan_finite: bool) -> C
     return found
 
 
-def _open(weights: Weights, names: list[str]) -> Weights:
-    if (weights.folder / names[0]).names() is not None:
-        return open_weights((weights.folder / names[0]).shown)
+def _open(weights: Weights, names: list[str]) -> Weights | str:
+    """Or why they cannot be read."""
     other = Weights(weights.shown, weights.folder)
-    other.is_whole = names[0].startswith("consolidated") and weights.beside("params.json") is not None
-    read_shards(other, names)
+    try:
+        if (weights.folder / names[0]).names() is not None:
+            return open_weights((weights.folder / names[0]).shown)
+        other.is_whole = names[0].startswith("consolidated") and weights.beside("params.json") is not None
+        read_shards(other, names)
+    except InputError as error:
+        return str(error)
     return other
 
 

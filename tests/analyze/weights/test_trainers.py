@@ -168,8 +168,9 @@ def test_deepspeed(weights, tmp_path, stage, small_tiles):
     assert finding["tensor"].endswith(UP) and finding["evidence"]["index"] == [11, 5]
 
 
-def test_deepspeeds_folder_beside_an_export(weights, tmp_path):
-    folder = deepspeed(made.export(tmp_path / "w", small_model()), small_model(), 3)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeeds_folder_beside_an_export(weights, tmp_path, stage):
+    folder = deepspeed(made.export(tmp_path / "w", small_model()), small_model(), stage)
     assert weights("verify", folder.parent).kinds == []
     assert_each_loss_is_named(weights, folder.parent, sorted(folder.glob("bf16*")))
 
