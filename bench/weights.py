@@ -83,10 +83,10 @@ def measure(*args: str) -> Cost:
 
 
 def race(command: list[str], script: str, paths: list[str], runs: int) -> list[Cost]:
-    """Ours and the baseline's median time and highest peak, from runs that alternate."""
+    """The median time and highest peak of ours, the baseline and `import torch` alone, from runs that alternate."""
     ours, theirs = ["-m", "tapreport.analyze", "weights", *command, *paths], ["-c", script, *paths]
     measure(*ours)
-    rounds = [(measure(*ours), measure(*theirs)) for _ in range(runs)]
+    rounds = [(measure(*ours), measure(*theirs), measure("-c", "import torch")) for _ in range(runs)]
     return [
         Cost(
             statistics.median(cost.seconds for cost in costs),
@@ -108,22 +108,23 @@ def main() -> None:
         shutil.copy(a, b)
         os.sync()  # or the first runs share the cores with write-back
         print(f"{Path(a).stat().st_size / 1e9:.2f} GB of bf16, {os.cpu_count()} cores, median of {options.runs}\n")
-        imports = statistics.median(measure("-c", "import torch").seconds for _ in range(options.runs))
-        print(f"`import torch` alone takes {imports:.2f} s\n")
-        print("| Command | Time | Peak | Baseline | Time | Peak | Import | Ratio | Target |\n" + "|---" * 9 + "|")
+        print(
+            "| Command | Time | Peak | Baseline | Time | Peak | `import torch` | Ratio | Target |\n" + "|---" * 9 + "|"
+        )
         for command, baseline, script, paths in (
             ("verify --scan-finite", "safetensors `get_tensor`, `isfinite`", ISFINITE, [a]),
             ("diff", "chunked torch compare", COMPARE, [a, b]),
             ("scan", "lovely-tensors", LOVELY, [a]),
             ("diff", "`torch.equal`, which says only yes or no", EQUAL, [a, b]),
         ):
-            ours, theirs = race(command.split(), script, paths, options.runs)
+            ours, theirs, imports = race(command.split(), script, paths, options.runs)
             ratio = theirs.seconds / ours.seconds
             met = "met" if ratio >= TARGET_RATIO and ours.megabytes < TARGET_MB else "MISSED"
             target = "none" if script is EQUAL else f"{TARGET_RATIO}x, {TARGET_MB} MB: {met}"
             costs = [f"{cost.seconds:.2f} s | {cost.megabytes:,.0f} MB" for cost in (ours, theirs)]
             faster = f"{ratio:.1f}x ({theirs.cpu / ours.cpu:.1f}x CPU)"
-            cells = [f"`{command}`", costs[0], baseline, costs[1], f"{imports / theirs.seconds:.0%}", faster, target]
+            share = f"{imports.seconds / theirs.seconds:.0%}"
+            cells = [f"`{command}`", costs[0], baseline, costs[1], share, faster, target]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -14,10 +14,12 @@ MOST_EXPERTS = 1 << 14
 EXPERT = re.compile(r"(?P<experts>(.*\.)?experts)\.(?P<number>\d{1,6})\.(?P<rest>.+)")
 FUSED = re.compile(r"(.*\.)?experts\.\w+(\.weight)?|.*moe\.(input|output)_linear\.weight")
 _ROUTER = re.compile(r"(gate|router)(?!.*bias$)")
+_USUAL_ROUTER = re.compile(r"(?P<module>mlp|block_sparse_moe|feed_forward)\.(gate|router(\.layer)?)\.weight")
 
 
 def has_experts(stack: Stack) -> bool:
-    return any(EXPERT.fullmatch(name) or FUSED.fullmatch(name) for layer in stack.layers.values() for name in layer)
+    patterns = EXPERT, FUSED, _USUAL_ROUTER
+    return any(pattern.fullmatch(name) for layer in stack.layers.values() for name in layer for pattern in patterns)
 
 
 def expert_counts(config: ModelConfig) -> frozenset[int]:
@@ -55,10 +57,14 @@ def check_experts(stack: Stack) -> Iterator[Finding]:
             incomplete += [f"{name}.{n}.{rest}" for n in counted for rest in every if rest not in experts[n]]
         fused = {name: shape for name, shape in layer.items() if FUSED.fullmatch(name)}
         misfits += [prefix + name for name, its in fused.items() if its and len(its) > 2 and its[0] not in allowed]
+        for router in filter(None, map(_USUAL_ROUTER.fullmatch, layer)):
+            within = [name for name in layer if name.startswith(router["module"]) and name.count(".") > 1]
+            if not (modules or fused) and all(re.search("shared|gate\\.|router", name) for name in within):
+                absent.append(f"{prefix}{router['module']}.experts")
         if (modules or fused) and not routers:
             unrouted.append(prefix[:-1])
     for names, kind, title, message in (
-        (absent, "missing_expert", f"{count(len(absent), 'expert')} missing", f"{says}, and there is no {{}}."),
+        (absent, "missing_expert", "experts are missing", f"{says}, and there is no {{}}."),
         (
             extra,
             "extra_expert",

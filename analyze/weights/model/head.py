@@ -17,7 +17,7 @@ _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ANY_HEAD = re.compile(r"head|output|_out\b|logits|predictions|projection|unembed", re.IGNORECASE)
 _PRE_NORMS = {"input_layernorm.weight", "ln_1.weight", "post_feedforward_layernorm.weight", "attention_norm.weight"}
 # The usual name of the embedding, by that of the layers.
-_EMBEDDINGS = {"h": "{}wte.weight", "layer": "{}embeddings.word_embeddings.weight"}
+_EMBEDDINGS = {"h": "wte.weight", "layer": "embeddings.word_embeddings.weight"}
 _NOT_OF_TOKENS = re.compile(r"position|token_type|norm|embed_out|per_layer", re.IGNORECASE)
 
 
@@ -52,19 +52,18 @@ def _lost(outline: Outline, embedding: str | None, heads: list[str], tied: bool 
     weights = {name: shape for name, shape in outline.outside.items() if not re.search("mtp|bias$", name)}
     text = [name for name in weights if not is_other_modality(name)]
     # Another matrix with a row for each token may be the embedding or the head, by a name that is not known here.
-    has_stand_in = any(vocabulary in (weights[name] or ()) for name in text if name not in (embedding, *heads))
+    others = [weights[name] or () for name in text if name not in (embedding, *heads)]
+    has_stand_in = any(len(shape) > 1 and vocabulary in shape for shape in others)
     is_pre_norm = stack is not None and all(_PRE_NORMS & layer.keys() for layer in stack.layers.values())
     tables = [name for name in text if re.search("emb|wte", name)]
     reads_tokens = vocabulary and (generates or is_pre_norm or any("embeddings." in name for name in tables))
     if stack and reads_tokens and not (embedding or has_stand_in) and all(map(_NOT_OF_TOKENS.search, tables)):
-        name = _EMBEDDINGS.get(stack.name.rpartition(".")[2], "{}embed_tokens.weight").format(base)
+        name = base.removesuffix("encoder.") + _EMBEDDINGS.get(stack.name.rpartition(".")[2], "embed_tokens.weight")
         if heads and tied is not False:
             message = f"There is no {name}. transformers uses the tied {heads[0]} for it, and other loaders may not."
             yield note("missing_tensor", f"{name} is stored only as the head", message, tensor=name)
         else:
-            yield _missing(
-                name.replace("encoder.embeddings", "embeddings"), "a loader fills it with random numbers", config
-            )
+            yield _missing(name, "a loader fills it with random numbers", config)
     norms = [name for name in text if re.search("norm|ln", name, re.IGNORECASE) and "embeddings_" not in name]
     if stack and vocabulary and is_pre_norm and not norms and "tokens_embed" not in str(tables):
         biases = [name for name in outline.outside if re.search(r"(norm|ln_f)\.bias$", name) and name.startswith(base)]
@@ -75,7 +74,8 @@ def _lost(outline: Outline, embedding: str | None, heads: list[str], tied: bool 
     # A trainer keeps its critic under the config of the language model.
     is_critic = not outline.is_export and "score.weight" in weights
     is_embedder = outline.weights.beside("modules.json")  # sentence-transformers keeps the config of the source
-    has_head = heads or has_stand_in or is_critic or is_embedder or any(map(_ANY_HEAD.search, weights))
+    has_other = any(_ANY_HEAD.search(name) and "vis" not in name for name in weights)
+    has_head = heads or has_stand_in or has_other or is_critic or is_embedder
     if generates and tied is False and not has_head and (stack or embedding):
         name = "embed_out.weight" if base == "gpt_neox." else "lm_head.weight"
         yield _missing(name, f"{config.file} does not tie it to the embedding with tie_word_embeddings", config)

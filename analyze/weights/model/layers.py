@@ -55,7 +55,9 @@ _TOGETHER = [
     ("q_b_proj.weight kv_b_proj.weight", "q_a_proj.weight"),
 ]
 _PARTNERS = {name for rule in _TOGETHER for names in rule for name in names.split()}
-_MAIN_MODULE = re.compile(r"(self_attn|self_attention|attn|attention|mlp|feed_forward|\w*norm|ln_\d)\.")
+_MAIN_MODULE = re.compile(
+    r"(self_attn|self_attention|attn|attention|mlp|feed_forward|block_sparse_moe|\w*norm|ln_\d)\."
+)
 _SHARES_KV = ("num_kv_shared_layers", "attention_k_eq_v", "use_cla", "kv_reuse_group")
 
 
@@ -148,6 +150,9 @@ def _against_others(kind: str, names: frozenset[str], variants: Counter[tuple[st
 
 
 def _without_partner(names: frozenset[str], is_gated: bool) -> Iterator[str]:
+    modules = {name.partition(".")[0] for name in names if not _NORM.match(name)}
+    if {"input_layernorm.weight", "post_attention_layernorm.weight"} <= names and modules < {"self_attn", "mlp"}:
+        yield from {"self_attn", "mlp"} - modules  # each of the two norms has its module
     for name in names:
         if (
             name.endswith(".bias")

@@ -36,7 +36,8 @@ class Stack:
 
     @property
     def count(self) -> int:
-        return self.config.size(self.count_key) or 0
+        is_staged = "depths" in self.config.text  # each entry is then a stage, with its own number of blocks
+        return 0 if is_staged else self.config.size(self.count_key) or 0
 
     @property
     def is_usual(self) -> bool:

@@ -4,18 +4,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from tapreport.analyze.result.finding import Finding
 from tapreport.analyze.result.phrases import listed
 from tapreport.analyze.result.weight_findings import weights_finding
-from tapreport.analyze.weights.config import ModelConfig, is_size
+from tapreport.analyze.weights.config import ModelConfig
 from tapreport.analyze.weights.names import unnumbered
 from tapreport.analyze.weights.tiles import Index
 
-from .experts import expert_counts
 from .outline import Stack
+from .sizes import AxisSize, axis_sizes
 
 _ATTENTION, _MLP = r"(self_attn|attention)\.", r"(mlp|feed_forward)\."
 _EXPERT = r"\w+\.experts\.\*\."
@@ -50,19 +49,12 @@ _RULES = [
     (r"\w+\.experts\.down_proj|\w+\.output_linear\.weight", "any inner expert"),
     (r"(mlp|block_sparse_moe)\.(gate|router)\.weight", "router router"),
 ]
-_WIDTH = re.compile(r"intermediate|ffn|_ff$|ff_dim|n_inner|hidden_dim|mlp_dim")
-
-
-@dataclass(frozen=True)
-class _Size:
-    allowed: frozenset[int]  # none if the config does not tell
-    keys: tuple[str, ...] = ()
 
 
 def check_shapes(stack: Stack, model: ModelConfig) -> tuple[list[Finding], int]:
     """Also how many tensors were held to a size. A tower uses its settings too freely, and is held only to itself."""
     is_described = stack.is_main or "vision_config" not in model.values
-    sizes, checked = _sizes(stack.config if is_described else ModelConfig()), 0
+    sizes, checked = axis_sizes(stack.config if is_described else ModelConfig()), 0
     if "keys" in sizes and any("self_attn.out_proj.weight" in layer for layer in stack.layers.values()):
         # Models with this name are mostly older than grouped queries, and ignore a setting for them.
         sizes["keys"] = replace(sizes["keys"], allowed=sizes["keys"].allowed | sizes["values"].allowed)
@@ -71,10 +63,10 @@ def check_shapes(stack: Stack, model: ModelConfig) -> tuple[list[Finding], int]:
         for name, shape in layer.items():
             if shape:
                 families.setdefault(unnumbered(name), {})[f"{stack.name}.{number}.{name}"] = shape
-    findings, misfits = list[Finding](), dict[str, list[_Size]]()
+    findings, misfits = list[Finding](), dict[str, list[AxisSize]]()
     for family, shapes in families.items():
         rule = next((axes for pattern, axes in _RULES if re.fullmatch(pattern, family)), "")
-        axes = [sizes.get(axis, _Size(frozenset())) for axis in rule.split()]
+        axes = [sizes.get(axis, AxisSize(frozenset())) for axis in rule.split()]
         checked += len(shapes) if any(axis.allowed for axis in axes) else 0
         broken = {shape: _misfits(shape, axes) for shape in set(shapes.values())}
         misfits |= {name: broken[shape] for name, shape in shapes.items() if broken[shape]}
@@ -104,7 +96,7 @@ def _with_own_heads(stack: Stack, misfits: list[str]) -> set[str]:
     return {name for names in by_layer.values() for name in names} if others and odd.isdisjoint(others) else set()
 
 
-def _misfits(shape: Index, axes: list[_Size]) -> list[_Size]:
+def _misfits(shape: Index, axes: list[AxisSize]) -> list[AxisSize]:
     if len(shape) != len(axes):
         return [axis for axis in axes if axis.allowed] if len(shape) < len(axes) < 3 else []
     # Some models store their fused experts transposed.
@@ -115,7 +107,7 @@ def _misfits(shape: Index, axes: list[_Size]) -> list[_Size]:
     return min(found, key=len)
 
 
-def _finding(names: list[str], shape: Index, broken: list[_Size], config: ModelConfig) -> Finding:
+def _finding(names: list[str], shape: Index, broken: list[AxisSize], config: ModelConfig) -> Finding:
     keys = dict.fromkeys(key for axis in broken for key in axis.keys if key in config.text)
     stated = listed(f"{key} is {config.text[key]}" for key in keys)
     message = f"{stated} in {config.file}, which does not fit {{}}. The first has shape {list(shape)}."
@@ -142,75 +134,3 @@ def _sizes_vary(stack: Stack) -> bool:
         re.search("per_layer|dense|shared_layers|global_|swa_|_mlp$|^input_size", key) for key in settings
     )
     return is_set_apart or any(item != its[0] for its in lists for item in its)
-
-
-def _sizes(config: ModelConfig) -> dict[str, _Size]:
-    """A size fits if any setting of its kind gives it, as some layers have settings of their own."""
-    numbers, overrides = dict(_numbers(config.text)), config.text.get("per_layer_config")
-    for layer in overrides.values() if isinstance(overrides, dict) else ():
-        for key, found in _numbers(layer) if isinstance(layer, dict) else ():
-            numbers[key] = frozenset(sorted(numbers.get(key, found) | found)[:64])
-
-    def of(pattern: str, without: str = "$^") -> _Size:
-        keys = tuple(key for key in numbers if re.search(pattern, key) and not re.search(without, key))
-        return _Size(frozenset().union(*(numbers[key] for key in keys)), keys)
-
-    def stated(key: str) -> _Size:
-        return _Size(frozenset(filter(None, [config.size(key)])), (config.spelling(key),))
-
-    def product(a: _Size, b: _Size) -> _Size:
-        return _Size(frozenset(x * y for x in a.allowed for y in b.allowed), a.keys + b.keys)
-
-    def plus(a: _Size, b: _Size) -> _Size:
-        return _Size(frozenset(x + y for x in a.allowed for y in b.allowed), a.keys + b.keys)
-
-    def times(size: _Size, *factors: int) -> _Size:
-        return product(size, _Size(frozenset(factors)))
-
-    hidden, others = stated("hidden_size"), "linear|index|mamba|ssm|vision"
-    # Experts and bottlenecks may work at a width of their own.
-    narrow = of("hidden_size$|latent", "ffn|moe_hidden|vision")
-    inner = _Size(hidden.allowed and hidden.allowed | narrow.allowed, hidden.keys)
-    heads, kv_heads = of(r"attention_heads|^n(um)?_heads?(_per_layer)?$", others), of(r"(key_value|kv)_heads", others)
-    head_dim = of(r"head_(dim|size)|kv_channels", others)
-    if not config.size("head_dim") and config.head_dim:
-        # A nested config leaves out its class's defaults.
-        defaults = set() if config.text is config.values else {128, 256}
-        head_dim = _Size(head_dim.allowed | {config.head_dim} | defaults, (*head_dim.keys, *hidden.keys))
-    mlp = of(_WIDTH.pattern, "moe|expert|multipl")
-    expert = of(r"(moe|expert).*(intermediate|ffn|hidden)", "shared")
-    expert = _Size(expert.allowed | mlp.allowed, expert.keys or mlp.keys)
-    sizes = {"hidden": hidden, "inner": inner, "expert": expert, "two_expert": times(expert, 2)}
-    if hidden.allowed and (routes := expert_counts(config)):  # a router may be stored either way round
-        sizes["router"] = _Size(routes | hidden.allowed, (config.spelling("num_experts"), *hidden.keys))
-    if not any(re.search("multiple_of|auto_adjust|block_configs", key) for key in config.text):
-        sizes |= {"mlp": times(mlp, 1, 1 + bool(config.text.get("use_double_wide_mlp"))), "two_mlp": times(mlp, 2)}
-        if mlp.allowed and hidden.allowed:  # either way round, and by default four times as wide
-            sizes["gpt"] = _Size(mlp.allowed | times(hidden, 1, 4).allowed, mlp.keys + hidden.keys)
-    if config.size("kv_lora_rank"):
-        nope, rope, latent = stated("qk_nope_head_dim"), stated("qk_rope_head_dim"), stated("kv_lora_rank")
-        sizes |= {
-            "q_latent": stated("q_lora_rank"),
-            "kv_latent": latent,
-            "kv_latent_rope": plus(latent, rope),
-            "latent_kv": product(heads, plus(nope, stated("v_head_dim"))),
-        }
-    elif "block_configs" not in config.text:
-        values, keys = product(heads, head_dim), product(kv_heads, head_dim)
-        qkv = frozenset(q + 2 * k for q in values.allowed for k in keys.allowed)
-        if "linear_attention" in str(config.text.get("layer_types")):  # it has as many keys as queries
-            qkv |= times(values, 3).allowed
-        # An output gate doubles the queries.
-        sizes |= {
-            "queries": times(values, 1, 2),
-            "keys": keys,
-            "values": values,
-            "qkv": _Size(qkv, values.keys + keys.keys),
-        }
-    return sizes
-
-
-def _numbers(settings: dict[str, Any]) -> Iterator[tuple[str, frozenset[int]]]:
-    for key, value in settings.items():
-        if found := frozenset(n for n in (value if isinstance(value, list) else [value]) if is_size(n)):
-            yield key, frozenset(sorted(found)[:64])

@@ -76,6 +76,18 @@ def test_a_setting_that_does_not_fit_is_named(weights, saved, family, setting, v
     assert first["kind"] == kind and setting in first["message"]
 
 
+@pytest.mark.parametrize(
+    ("family", "module", "kind"),
+    [
+        ("mixtral", ".experts.", "missing_expert"),
+        ("gpt_oss", ".experts.", "missing_expert"),
+        ("llama", ".mlp.", "missing_tensor"),
+    ],
+)
+def test_a_module_that_every_layer_lost(weights, saved, family, module, kind):
+    assert weights("verify", drop(saved(family), module)).kinds == [kind]
+
+
 def test_layers_for_multi_token_prediction_are_not_extra(weights, saved):
     assert found(weights("verify", configure(saved(), num_hidden_layers=2, num_nextn_predict_layers=1))) == []
 
