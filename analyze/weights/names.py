@@ -11,6 +11,7 @@ _HEAD = re.compile(r"(.*\.)?(lm_head|output_layer|embed_out|shared_head\.head)\.
 _OTHER_MODALITY = re.compile(r"vis(ion|ual)|image|video|audio|speech|(^|[._])vit([._]|$)|projector|(^|\.)v?q?vae\.")
 _COMPUTED = re.compile(
     r"(^|\.)((\w+_)?inv_freq|(cos|sin)_cached|masked_bias|position_ids|token_type_ids|causal_mask|freqs_cis|rope\.freqs)$"
+    r"|\.EncDecAttention\.relative_attention_bias\.weight$"
 )
 _MASK = re.compile(r"(attn|attention)\.bias$")
 MEGATRON = re.compile(
@@ -33,7 +34,7 @@ def is_other_modality(name: str) -> bool:
 
 
 def is_discarded(name: str, tensor: Tensor) -> bool:
-    """Whether it is a buffer that older saves hold, and that loaders compute for themselves."""
+    """Whether it is a buffer that older saves hold, and that loaders compute for themselves or do without."""
     return bool(_COMPUTED.search(name) or (len(tensor.words) == 4 and _MASK.search(name)))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import index
 from typing import Any
 
 from tapreport.analyze.result.errors import InputError
@@ -32,7 +33,8 @@ def read_tokens(weights: Weights) -> TokenizerFiles:
         elif name in _JSON_FILES and file.size <= LARGEST_JSON:
             try:
                 listed = _listed(name, read_object(file))
-                tokens.by_id |= {number: str(text) for number, text in listed if type(number) is int}
+                # A multilingual speech model nests a vocabulary for each language.
+                tokens.by_id |= {index(number): str(text) for number, text in listed if not isinstance(number, dict)}
             except InputError as error:
                 tokens.broken[name] = str(error)
             except (AttributeError, LookupError, TypeError, ValueError):

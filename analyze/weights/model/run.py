@@ -4,6 +4,7 @@ import re
 
 from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import count, listed
+from tapreport.analyze.weights.config import ModelConfig
 from tapreport.analyze.weights.findings import fault
 from tapreport.analyze.weights.formats.shards import RANK_SHARD
 from tapreport.analyze.weights.inventory import Weights
@@ -41,6 +42,7 @@ def check_model(weights: Weights) -> tuple[list[Finding], list[Coverage]]:
         if weights.is_whole and not weights.damaged:
             findings += _lost_writer(outline_of(weights, quantized, scheme, "", is_export))
         return findings, [*checks, Coverage("model", False, reason=reason)]
+    findings += _mistyped(weights.config)
     prefix = "rank0." if weights.is_sliced else leftover_prefix(weights)
     outline = outline_of(weights, quantized, scheme, prefix, is_export)
     if is_export:
@@ -62,6 +64,14 @@ def _why_not(weights: Weights) -> str | None:
     if _DRAFT.search(config.architecture) or ("fc.weight" in weights.tensors and config.size("vocab_size")):
         return "a draft model takes some of its weights from its target"
     return None
+
+
+def _mistyped(config: ModelConfig) -> list[Finding]:
+    keys = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+    if not (wrong := [key for key in keys if isinstance(config.text.get(key), str | float)]):
+        return []
+    message = f"{config.file} must give {listed(wrong)} without quotes or a decimal point."
+    return [fault("bad_config", f"{config.file} is unusable", message, file=config.file)]
 
 
 def _check_outline(outline: Outline, is_packed: bool) -> tuple[list[Finding], list[Coverage]]:

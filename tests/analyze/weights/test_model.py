@@ -56,6 +56,7 @@ def test_a_tensor_that_every_layer_lost(weights, saved, module):
     [
         ("llama", "num_hidden_layers", 2, "extra_layer"),
         ("llama", "num_hidden_layers", 1 << 40, "missing_layer"),
+        ("llama", "num_hidden_layers", "3", "bad_config"),
         ("gpt2", "n_layer", 4, "missing_layer"),
         ("t5", "num_decoder_layers", 3, "missing_layer"),
         ("llama", "intermediate_size", 128, "wrong_shape"),
@@ -157,7 +158,10 @@ def test_the_tokenizer_must_fit_the_embedding(weights, saved, words, added, code
     assert (outcome.code, outcome.kinds) == (code, ["tokenizer_too_large"] * (words >= 96))
 
 
-@pytest.mark.parametrize("content", ["version https://git-lfs.github.com/spec/v1\n", '{"model": {"vocab"', "", "{}"])
+@pytest.mark.parametrize(
+    "content",
+    ["version https://git-lfs.github.com/spec/v1\n", '{"model": {"vocab"', "", '{"model": {"vocab": {"a": "0"}}}'],
+)
 def test_a_damaged_tokenizer(weights, saved, content):
     ((folder := saved()) / "tokenizer.json").write_text(content)
     assert weights("verify", folder).first("kind", "file") == ("bad_tokenizer", "tokenizer.json")
