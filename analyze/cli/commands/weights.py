@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="PATH", help="Safetensors, .bin, .pt or a distributed checkpoint: a file, folder or s3:// URL."
+        metavar="PATH", help="A model or a trainer's save: a file, a folder, a cached hub name or an s3:// URL."
     ),
 ]
 
@@ -49,7 +50,9 @@ def _load_numpy() -> None:
 
 def verify(
     path: Source,
-    scan_finite: Annotated[bool, typer.Option("--scan-finite", help="Also read every value, for NaN and Inf.")] = False,
+    scan_finite: Annotated[
+        bool, typer.Option("--scan-finite", help="Also read every value, for NaN, Inf, dead weights and checksums.")
+    ] = False,
     require_file: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A file that must lie beside the weights. Repeatable.")
     ] = None,
@@ -59,11 +62,11 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check that a save is whole: its config, its index and every shard."""
+    """Check that a save is whole, and that it is the model that its config describes."""
     if (metrics is None) != (expected_step is None):
         raise InputError("--metrics and --expected-step go together")
     from tapreport.analyze.weights.session import opened
-    from tapreport.analyze.weights.verify import verify
+    from tapreport.analyze.weights.verify.run import verify
 
     metrics_at = None if metrics is None or expected_step is None else (metrics, expected_step)
     with opened(path) as (workers, [weights]):
@@ -101,16 +104,23 @@ def diff(
             help="Rename tensors: a regular expression and its replacement, or a JSON file of them. Repeatable.",
         ),
     ] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Compare only the tensors with a match in their names.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two models bit for bit, across formats and between Megatron and Hugging Face."""
+    """Compare two models bit for bit, across formats and trainers' layouts, or a quantized one with its source."""
+    try:
+        selection = None if only is None else re.compile(only)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"--only {only} is not a regular expression: {error}") from None
     from tapreport.analyze.weights.diff.renames import Renames
     from tapreport.analyze.weights.diff.run import diff
     from tapreport.analyze.weights.session import opened
 
     with opened(a, b) as (workers, [weights_a, weights_b]):
         renames = workers.ranks.agree(lambda: Renames(maps or []), lambda _: None)
-        result = diff(workers, weights_a, weights_b, renames)
+        result = diff(workers, weights_a, weights_b, renames, selection)
     _finish(workers, result, as_json)
 
 

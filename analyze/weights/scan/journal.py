@@ -49,7 +49,7 @@ class Journal:
         """The rows that need no scan. The file is left with just those."""
         with self._explained():
             lines, findings = self._earlier_lines()
-            tensors = {cell(name): tensor for name, tensor in self._weights.tensors.items()}
+            tensors = {cell(name): tensor for name, tensor in self._weights.stored.items()}
             rows = {row.tensor: row for line in lines if (row := _parse(line, tensors))}
             if lines:
                 dropped = f" {len(lines) - len(rows):,} of its lines were cut or unreadable." * (len(lines) > len(rows))
@@ -64,6 +64,10 @@ class Journal:
     def append(self, row: Row) -> None:
         with self._explained(), self._path.open("ab") as file:
             file.write(_lines([_cells(row)]))
+
+    def forbid_resuming(self) -> None:
+        with self._explained():
+            self._source.unlink()
 
     def _earlier_lines(self) -> tuple[list[str], list[Finding]]:
         if not self._path.exists():

@@ -7,10 +7,9 @@ from typing import Any
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import count, listed
-
-from .files import File
-from .findings import fault, note
-from .text import parse_json, read_lines
+from tapreport.analyze.weights.files import File
+from tapreport.analyze.weights.findings import fault, note
+from tapreport.analyze.weights.text import parse_json, read_lines
 
 FINITE = ("loss/mean", "optim/grad_norm", "optim/lr")
 NAN_COUNT = "loss/nan_count"
@@ -59,6 +58,8 @@ class StepMetrics:
         return fault("missing_step", f"step {self.step} is not in the metrics", message, **self._place)
 
     def _judge(self, key: str) -> list[Finding]:
+        if key == NAN_COUNT and key not in self.readings:  # Prime-RL's RL trainer does not log it
+            return []
         if key not in self.readings:
             message = f"No row of step {self.step} in {self.file.name} has {key}."
             return [fault("missing_metric", f"{key} is missing", message, **self._place)]
