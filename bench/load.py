@@ -22,7 +22,7 @@ import torch
 from fixtures.meter import writer_seconds
 from fixtures.simulated import BLOCK, STEP_SECONDS, Shape, SimulatedServer
 
-STEPS = 600
+STEPS = 1000
 _OUTPUT = 500
 _BUDGET = 4096 << 20
 
@@ -73,6 +73,17 @@ def rollouts(server: SimulatedServer) -> Refill:
     return refill
 
 
+def wide_fault(server: SimulatedServer) -> Refill:
+    """At batch 256, every request has a wrong slot and a NaN in every step, and one cache row in 16 changes."""
+    refill = chat(256, server)
+    server.tamper = lambda arrays: arrays.update(slots=np.roll(arrays["slots"], 1))
+    server.device.spoil = lambda raw: raw["nonfinite"][:, 40:].fill(1)
+    server.device.damage = lambda slots, hashes: np.add(
+        hashes[:, 40], (slots % BLOCK == 3) * server.steps, hashes[:, 40]
+    )
+    return refill
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -80,6 +91,7 @@ class Case:
     traffic: Traffic
     rank: int = 0
     steps: int = STEPS
+    is_healthy: bool = True
     paced: bool = True  # or else each step waits for the writer
 
 
@@ -88,6 +100,7 @@ _TRAFFIC |= {"256 x 32k": long_contexts, "RL": rollouts}
 CASES = [
     *(Case(f"guard, {name}", "guard", traffic) for name, traffic in _TRAFFIC.items()),
     *(Case(f"guard, {name}, rank 1", "guard", _TRAFFIC[name], rank=1) for name in ("batch 64", "batch 256")),
+    Case("guard, a wide fault", "guard", wide_fault, is_healthy=False),
     *(Case(f"light, {name}", "light", _TRAFFIC[name]) for name in ("batch 256", "256 x 32k", "RL")),
     *(Case(f"{level}, RL, ten times", level, rollouts, steps=10 * STEPS, paced=False) for level in ("guard", "light")),
 ]
@@ -108,13 +121,13 @@ def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-def _report(folder: Path) -> tuple[float, int]:
+def _report(folder: Path, is_healthy: bool) -> tuple[float, int]:
     """The whole process's CPU seconds, and how many steps it says were lost."""
     command, before = [sys.executable, "-m", "tapreport.analyze", str(folder)], os.times()
     code = subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode
     seconds = sum(os.times()[2:4]) - sum(before[2:4])
-    if code not in (0, 3):
-        raise SystemExit(f"the report on healthy traffic ended with {code}")
+    if code not in ((0, 3) if is_healthy else (1,)):
+        raise SystemExit(f"the report ended with {code}")
     lines = (line for path in folder.glob("*.jsonl") for line in path.open("rb") if line.startswith(b'{"err"'))
     return seconds, sum(error["count"] for error in map(orjson.loads, lines) if error["lost"] == "the whole step")
 
@@ -141,10 +154,15 @@ def measure(case: Case) -> None:
         after = _size(folder), writer_seconds(server.recorder), server.generated, server.uncached
         size, writing, generated, uncached = np.subtract(after, before) / case.steps
         server.recorder.close()
-        seconds, dropped = _report(folder)
+        seconds, dropped = _report(folder, case.is_healthy)
     target = (32 * generated + 4 * uncached) / (4 if case.rank else 1)
     engine, stalls = np.array(costs).T * 1000
-    cells = [case.name, f"{size:,.0f}", f"{size / target:.0%}" if case.level == "guard" else "", f"{engine.mean():.2f}"]
+    cells = [
+        case.name,
+        f"{size:,.0f}",
+        f"{size / target:.0%}" if case.level == "guard" and case.is_healthy else "",
+        f"{engine.mean():.2f}",
+    ]
     cells += [
         f"{stalls.max():.1f}",
         f"{writing * 1000:.2f}",
