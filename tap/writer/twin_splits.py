@@ -33,8 +33,8 @@ class TwinSplits:
     def on_step(self, step: Step, selection: RowSelection) -> Splits:
         self._split.difference_update(step.finished)
         keys, (earlier, self._earlier) = self._weights.advance(step), (self._earlier, step)
-        rows = _with_a_twin(keys.keys)
-        groups = [rows[group].tolist() for group in twins_in(keys.keys[rows]).values()] if len(rows) else []
+        twins = _with_a_twin(keys.keys)
+        groups = [twins[group].tolist() for group in twins_in(keys.keys[twins]).values()] if len(twins) else []
         single = self._no_longer_twins(step, selection, groups) if len(selection.dump_candidates) else []
         digests = step.fingerprints.digests()
         groups = [group for group in groups if len(set(digests[group].tolist())) > 1]
@@ -89,7 +89,7 @@ def _with_a_twin(keys: Hashes) -> Ints:
     repeated = ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)]
     if not len(repeated):
         return np.zeros(0, np.int64)
-    return (repeated[repeated.searchsorted(keys) % len(repeated)] == keys).nonzero()[0]
+    return np.flatnonzero(repeated[repeated.searchsorted(keys) % len(repeated)] == keys)
 
 
 def _reqs_of(step: Step, *rows: int) -> set[str]:

@@ -167,7 +167,7 @@ class KVBlockLedger:
         differs = hashes != self._hashes.take(slots, 0)
         events = []
         if differs.any() or not known.all():
-            positions = tables.columns[group][blocks] * self._block_size + offsets
+            positions = tables.columns[group][blocks].astype(np.int64) * self._block_size + offsets
             changed = np.flatnonzero(known & differs.any(1))
             owners = tables.owners[group][blocks].astype(np.int64)
             for block in np.unique(blocks[changed[owners[changed] < 0]]).tolist():
