@@ -41,7 +41,7 @@ def seek_keyframe(file: TapFile, step: int, start: int, end: int | None, decoder
     while step > 1 and (end is None or offset < end) and (line := file.line_at(offset)):
         if (step_number(line) or 0) > step:
             break
-        if b'"journal":{' in line and b'"journal":{"base":' not in line:
+        if b'"journal":{' in line and b'"base":' not in line:
             for earlier in admissions:
                 with suppress(*WRONG_SHAPE):  # the prompts that refer to it then have unknown tokens
                     decoder.pass_over(parse_line(earlier) or {})
