@@ -130,6 +130,7 @@ def test_memory_does_not_grow_with_the_tap(tmp_path, monkeypatch):
             pass
 
         def coverage(self):
+            sys._clear_type_cache()  # it keeps up to 4,096 attribute names that numpy has made
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
             return []
