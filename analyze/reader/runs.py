@@ -11,6 +11,7 @@ from typing import Any
 from tapreport.analyze.result.errors import InputError
 from tapreport.analyze.result.phrases import listed, ranks_named
 from tapreport.tap.format.records import EVIDENCE, JOURNAL, OFF, Header
+from tapreport.tap.format.step_range import join_stretches
 
 from .discover import find_files
 from .foreign import Fields, ForeignFormat
@@ -65,12 +66,7 @@ class Run:
 
     def left_out(self, rank: int) -> list[tuple[int, int]]:
         """Both kinds of stretch, joined where they touch."""
-        joined: list[tuple[int, int]] = []
-        for first, last in sorted([*self.removed(rank), *self.switched_off(rank)]):
-            if joined and first <= joined[-1][1] + 1:
-                first, last = joined[-1][0], max(joined.pop()[1], last)
-            joined.append((first, last))
-        return joined
+        return join_stretches([*self.removed(rank), *self.switched_off(rank)])
 
     def describe(self) -> dict[str, Any]:
         """What every command's JSON says of a run."""

@@ -304,15 +304,13 @@ class Step:
 
     def on_rank(self, time: float, fingerprints: Fingerprints) -> Self:
         """The same batch as another rank recorded it. The two share their arrays."""
-        step = object.__new__(type(self))
         shared = {name: getattr(self, name) for name in ("token_to_req", "query_start_loc", "row_to_req")}
-        vars(step).update(vars(self), **shared, time=time, fingerprints=fingerprints)
-        return step
+        return self.updated(**shared, time=time, fingerprints=fingerprints)
 
-    def updated(self, **results: Any) -> Self:
-        """`replace` for what the checks add, which keeps the cached properties."""
+    def updated(self, **changes: Any) -> Self:
+        """`replace` for fields that the cached properties do not depend on, which it keeps."""
         step = object.__new__(type(self))
-        vars(step).update(vars(self), **results)
+        vars(step).update(vars(self), **changes)
         return step
 
     def shares_batch(self, other: "Step") -> bool:

@@ -1,6 +1,7 @@
 """A range of step numbers, as `--steps` and `VLLM_TAP_VECTORS` write it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,3 +37,14 @@ class StepRange:
         if self.first is not None and self.first == self.last:
             return str(self.first)
         return "-".join("" if end is None else str(end) for end in (self.first, self.last))
+
+
+def join_stretches(stretches: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Each is a first and a last step. Those that touch become one, and empty ones are left out."""
+    joined: list[tuple[int, int]] = []
+    for first, last in sorted(stretches):
+        if joined and first <= joined[-1][1] + 1:
+            first, last = joined[-1][0], max(joined.pop()[1], last)
+        if first <= last:
+            joined.append((first, last))
+    return joined

@@ -4,6 +4,8 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tapreport.tap.format.step_range import join_stretches
+
 from .segment_file import SegmentFile
 
 # Shares of the budget. The journal gets whatever these leave.
@@ -114,10 +116,4 @@ class Budget:
         self._note_removed(segment.file)
 
     def _note_removed(self, file: SegmentFile) -> None:
-        joined: list[tuple[int, int]] = []
-        for first, last in sorted([*self.removed, (file.first_step, file.last_step)]):
-            if joined and first <= joined[-1][1] + 1:
-                first, last = joined[-1][0], max(joined.pop()[1], last)
-            if first <= last:
-                joined.append((first, last))
-        self.removed = joined
+        self.removed = join_stretches([*self.removed, (file.first_step, file.last_step)])
