@@ -20,7 +20,7 @@ from .capture.requests import RequestTable
 from .capture.ring import CannotPinError
 from .capture.row_selector import RowSelector
 from .capture.score_plan import ScorePlanner
-from .capture.step_buffer import RAW_TOP_LOGITS, TOP_LOGITS, Gather, Limits, StepBuffer
+from .capture.step_buffer import Gather, Limits, StepBuffer
 from .capture.weights import NamedTensor, PendingWeights
 from .format.records import LOST_AUDIT, LOST_STEP, LOST_WEIGHTS, Header, NewRequest
 from .format.types import Flags, Ints
@@ -98,7 +98,7 @@ class Recorder:
         )
         self._requests = RequestTable(limits.max_num_reqs)
         self._selector = RowSelector(settings, limits.max_num_reqs, limits.decode_query_len)
-        self._caches = CacheReader(self._buffer, limits, settings.audit_bytes(device.type))
+        self._caches = CacheReader(self._buffer, limits, settings.audit_bytes(device.type), settings.reads_all_states)
         self._scores = ScorePlanner(self._buffer, limits.max_num_reqs)
         self._sender = Sender(self._buffer.numbers, self._buffer.vectors, log)
         self._open: _OpenStep | None = None
@@ -294,13 +294,12 @@ class Recorder:
     def record_logits(self, name: str, logits: Tensor) -> None:
         """[rows with logits, vocabulary], before masks and penalties."""
         step = self._current
-        self._buffer.fingerprint_logits(name, logits)
-        step.tensors.raw_top_logits = self._buffer.stage_top_logits(logits, RAW_TOP_LOGITS)
+        step.tensors.raw_top_logits = self._buffer.fingerprint_logits(name, logits)
         step.tensors.vocab_size, step.logits = logits.shape[1], logits
 
     def record_processed_logits(self, logits: Tensor) -> None:
         """The same after masks and penalties, in one call or in consecutive chunks of rows."""
-        self._current.tensors.top_logits.append(self._buffer.stage_top_logits(logits, TOP_LOGITS))
+        self._current.tensors.top_logits.append(self._buffer.stage_top_logits(logits))
 
     def record_logprobs(self, token_ids: Tensor, returned: Tensor | None = None) -> None:
         """Scores the sampled tokens, [requests, most tokens], by the tensor that `record_logits` was given.

@@ -85,6 +85,11 @@ class Settings:
         default = 2 if device == "cpu" else 64
         return int(min(default if self.audit_mb is None else self.audit_mb, 1 << 30) * (1 << 20))
 
+    @property
+    def reads_all_states(self) -> bool:
+        """The levels that look inside a layer are for finding a fault, and give recurrent states no default budget."""
+        return self.level != "light" and self.audit_mb is None
+
 
 def read_settings(environ: Mapping[str, str]) -> Settings | None:
     """The settings, or None when the tap is off. An empty variable has its default."""

@@ -1,21 +1,22 @@
 """The engine's side of the cache ledger: it has cache rows hashed, and chooses which old rows to re-check."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tapreport.tap.format.audit import SPAN_ROWS
 from tapreport.tap.format.types import Ints
-from tapreport.tap.kernels.descs import STATES, TOKENS, DescTable
+from tapreport.tap.kernels.descs import ROW_MAP_HEAD, TOKENS, DescTable
 from tapreport.tap.messages.audit import AuditInputs, CacheLayout, HashColumn
 from tapreport.tap.messages.block_tables import Blocks, BlockTables, CacheGroupSpec, CacheRows, RequestBlocks
 from tapreport.tap.messages.step import Batch
 
-from .step_buffer import FINAL_AUDIT_BUDGETS, MOST_TABLE_ENTRIES, Gather, Limits, StepBuffer
+from .state_reader import StateReader
+from .step_buffer import FINAL_AUDIT_BUDGETS, MOST_TABLE_ENTRIES, CacheLayer, Gather, Limits, StepBuffer
 from .sweep import Sweep
 
 _NULL_ROWS = 32  # of the null block, in one step
@@ -37,8 +38,8 @@ class CacheGroup:
 class CacheReader:
     """A step is `audit_before_free`, `open_step`, block updates, `before_forward`, `after_forward`, `close_step`."""
 
-    def __init__(self, buffer: StepBuffer, limits: Limits, budget: int) -> None:
-        self._buffer, self._limits, self._budget = buffer, limits, budget
+    def __init__(self, buffer: StepBuffer, limits: Limits, budget: int, reads_all_states: bool) -> None:
+        self._buffer, self._limits, self._budget, self._reads_all_states = buffer, limits, budget, reads_all_states
         self._reads: dict[int, list[DescTable]] = {}
         self._layout = CacheLayout({}, {}, limits.max_num_reqs, False)
         self._tables = BlockTables({}, limits.max_num_reqs)
@@ -46,7 +47,7 @@ class CacheReader:
         self._paged: dict[int, tuple[int, int]] = {}  # by group: the most rows in a step, and in a final audit
         self._null_strips: dict[int, deque[tuple[int, Tensor]]] = {}  # each with its first slot
         self._sweeps: dict[int, Sweep] = {}
-        self._states: dict[int, list[tuple[DescTable, Tensor]]] = {}
+        self._states: StateReader | None = None
         self._undelivered = False
         self._needs_snapshot = True
         self._written: dict[int, Callable[[Tensor], Tensor]] = {}
@@ -57,10 +58,11 @@ class CacheReader:
 
     def bind(self, caches: dict[int, CacheGroup], loads_blocks: bool, shared_pool: bool) -> None:
         """Call it again whenever the caches move. What they held is then forgotten, but not who holds which block."""
-        self._reads = {group: self._describe(cache.views) for group, cache in caches.items()}
+        recurrent = {group: (c.spec, c.views) for group, c in caches.items() if c.spec and c.spec.recurrent}
+        self._reads = {group: self._describe(cache.views) for group, cache in caches.items() if group not in recurrent}
         self._written = {group: cache.written for group, cache in caches.items() if cache.written}
         specs = {group: cache.spec for group, cache in caches.items() if cache.spec}
-        columns = {group: _columns(caches[group], self._reads[group]) for group in specs}
+        columns = {group: [self._column(*each) for each in caches[group].views.items()] for group in specs}
         self._layout = CacheLayout(specs, columns, self._limits.max_num_reqs, loads_blocks, shared_pool)
         if specs != self._tables.specs:
             held = self._tables.snapshot().admitted if specs.keys() == self._tables.specs.keys() else []
@@ -68,18 +70,22 @@ class CacheReader:
             for request in held:
                 self._tables.add_request(request)
         paged = [group for group, spec in specs.items() if not spec.recurrent]
-        self._paged = {group: self._most_rows(caches[group], len(paged)) for group in paged}
+        each = self._budget // 2 if paged and recurrent else self._budget  # for cache rows, and for states
+        self._paged = {group: self._most_rows(caches[group], len(paged), each) for group in paged}
+        for_states = sys.maxsize if self._reads_all_states else each
+        self._states = StateReader(self._buffer, self._limits, recurrent, for_states) if recurrent else None
         self._sweeps = {group: Sweep(self._tables, group, *self._paged[group]) for group in paged}
         self._null_strips = {group: self._strips_of_null_block(specs[group]) for group in paged}
         self._needs_snapshot = True
 
     @property
     def desc_tables(self) -> list[DescTable]:
-        return [table for tables in self._reads.values() for table in tables]
+        states = [*self._states.whole, *self._states.samples] if self._states else []
+        return [table for tables in (*self._reads.values(), states) for table in tables]
 
     def unbind(self) -> None:
         """The caches' memory may be unmapped or freed from now on, until the next `bind`."""
-        self._reads, self._states, self._written, self._needs_snapshot = {}, {}, {}, True
+        self._reads, self._states, self._written, self._needs_snapshot = {}, None, {}, True
 
     def audit_before_free(self, reqs: Iterable[str] | None) -> AuditInputs | None:
         """The final audit of the rows of requests that have ended (None: all), and of rows that left a window.
@@ -148,11 +154,10 @@ class CacheReader:
         self, batch: Batch, tables: Sequence[Tensor], seq_lens: Tensor, num_accepted_tokens: Tensor | Gather | None
     ) -> None:
         """Hashes the recurrent states that the step is about to read. `tables` are the device's block tables."""
-        self._states, self._device_tables = {}, tables
-        for group, spec in self._layout.specs.items():
-            if spec.recurrent:
-                self._states[group] = self._find_states(group, tables[group][: len(batch.reqs)], seq_lens)
-                self._inputs.states_before[group] = self._buffer.hash_cache(self._states[group])
+        self._device_tables = tables
+        if self._states:
+            hits = [held.req_index for held in self._inputs.updates.admitted if held.cached]
+            self._inputs.states = self._states.before_forward(batch, tables, seq_lens, hits)
         if num_accepted_tokens is not None:
             self._inputs.num_accepted_tokens = self._buffer.stage_tensor(num_accepted_tokens)
 
@@ -161,17 +166,18 @@ class CacheReader:
         buffer, inputs = self._buffer, self._inputs
         for group in self._layout.specs:
             self._stage_block_table(group, batch, self._device_tables[group])
-        for group, reads in self._states.items():
-            for table, index in reads:
-                buffer.fingerprint_cache(table, index, STATES)
-            inputs.states_after[group] = buffer.hash_cache(reads)
+        if self._states:
+            self._states.after_forward()
+        others = self._tokens_without_fingerprints(batch)
         for group, index in slots.items():
             if group in self._written:
                 index = self._written[group](index)
             for table in self._reads.get(group, ()):
                 buffer.fingerprint_cache(table, index, TOKENS)
             if group in self._paged:
-                inputs.written[group] = buffer.hash_cache([(table, index) for table in self._reads[group]])
+                if others is not None:
+                    own = index.index_select(0, others)
+                    inputs.written[group] = buffer.hash_cache([(table, own) for table in self._reads[group]])
                 self._audit(group)
                 self._sum_null_block(group)
                 if self._layout.loads_blocks:
@@ -196,16 +202,21 @@ class CacheReader:
         return inputs if self._layout.specs else None
 
     def _describe(self, views: dict[str, Tensor]) -> list[DescTable]:
-        hash_columns = {name: column for column, name in enumerate(views)}
-        alike: dict[object, dict[str, Tensor]] = {}
-        for name, view in views.items():
-            alike.setdefault((view.dtype, view.shape[1]), {})[name] = view
-        return [self._buffer.describe_cache(some, hash_columns) for some in alike.values()]
+        return self._buffer.describe_caches([CacheLayer(name, views[name], nth) for nth, name in enumerate(views)])
 
-    def _most_rows(self, cache: CacheGroup, groups: int) -> tuple[int, int]:
+    def _column(self, name: str, view: Tensor) -> HashColumn:
+        width = view.shape[2] * view.shape[3]
+        return HashColumn(name, self._buffer.first_element(name, width), width)
+
+    def _tokens_without_fingerprints(self, batch: Batch) -> Tensor | None:
+        """The ledger takes the other rows' hashes from their fingerprints."""
+        taken, tokens = self._buffer.row_map[ROW_MAP_HEAD:, TOKENS], int(batch.num_scheduled_tokens.sum())
+        return self._buffer.upload(np.delete(np.arange(tokens), taken)) if self._paged and len(taken) < tokens else None
+
+    def _most_rows(self, cache: CacheGroup, groups: int, budget: int) -> tuple[int, int]:
         row_bytes = sum(view.shape[2] * view.shape[3] * view.element_size() for view in cache.views.values())
         room = self._buffer.audit_room // groups // (4 * len(cache.views))
-        wanted = -(-self._budget // (groups * row_bytes))
+        wanted = -(-budget // (groups * row_bytes))
         return min(wanted, room), min(wanted * FINAL_AUDIT_BUDGETS, room)
 
     def _audit(self, group: int) -> None:
@@ -253,20 +264,6 @@ class CacheReader:
             reads = [(table, index) for table in self._reads[group]]
             self._inputs.loaded[group] = rows, self._buffer.hash_cache(reads), self._buffer.sum_cache(reads)
 
-    def _find_states(self, group: int, table: Tensor, seq_lens: Tensor) -> list[tuple[DescTable, Tensor]]:
-        """With drafts, a request has a state for each: in the blocks that follow, or as windows on the first."""
-        spec, states = self._layout.specs[group], self._limits.decode_query_len
-        nth = torch.arange(states, device=table.device)
-        if spec.moves:  # only the device knows how many drafts were accepted
-            columns = (seq_lens[: len(table), None] - 1) // spec.block_size + nth
-            blocks = table.gather(1, columns.clamp_(0, table.shape[1] - 1)).long()
-        else:
-            blocks = table[:, :states].long().contiguous()
-        return [
-            (read, blocks if read.descs[0].block_size == 1 else blocks[:, :1] * states + nth)
-            for read in self._reads[group]
-        ]
-
     def _stage_block_table(self, group: int, batch: Batch, table: Tensor) -> None:
         """Tables too wide for one step are taken a strip at a time."""
         entries, reqs = self._layout.specs[group].kernel_blocks_per_block, len(batch.reqs)
@@ -275,8 +272,3 @@ class CacheReader:
         start = min(int(batch.num_computed_tokens[0]) % -(-used // width) * width, used - width) if width < used else 0
         strip = table.as_strided((reqs, width * entries), table.stride(), table.storage_offset() + start * entries)
         self._inputs.block_tables[group] = start, self._buffer.stage_tensor(strip)
-
-
-def _columns(cache: CacheGroup, reads: list[DescTable]) -> list[HashColumn]:
-    descs = sorted((desc for table in reads for desc in table.descs), key=lambda desc: desc.hash_column)
-    return [HashColumn(name, s.first, s.outer * s.inner) for name, s in zip(cache.views, descs, strict=True)]

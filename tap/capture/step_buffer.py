@@ -1,16 +1,18 @@
 """The device's side of one step: tensors in, fingerprints and dump candidates out, in fixed buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tapreport.tap.format.fingerprints import RAW, RAW_WORDS
+from tapreport.tap.format.fingerprints import PACKED, PACKED_WORDS
 from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.format.scores import SCORE_WORDS
+from tapreport.tap.format.types import Ints
 from tapreport.tap.kernels import Kernels
 from tapreport.tap.kernels.descs import (
     LOGITS,
@@ -19,7 +21,9 @@ from tapreport.tap.kernels.descs import (
     DescTable,
     OutputBuffers,
     TensorDesc,
+    examples,
     geometry_of_cache,
+    geometry_of_matrix,
     geometry_of_rows,
     staged,
 )
@@ -56,6 +60,15 @@ class Gather(NamedTuple):
     indices: Tensor
 
 
+class CacheLayer(NamedTuple):
+    """One layer's part of a cache."""
+
+    checkpoint: str | None  # None: it is hashed, and never fingerprinted
+    view: Tensor  # [blocks, block_size, outer, inner]
+    hash_column: int
+    index_row: int = 0
+
+
 class _Row(NamedTuple):
     """A checkpoint's row, as it was first seen."""
 
@@ -82,7 +95,7 @@ class StepBuffer:
         self._most_rows = max(1, min(limits.max_num_tokens, limits.max_num_reqs * per_request))
         # A hash takes 4 bytes, and a layer's row seldom less than 256.
         self.audit_room = min(max(settings.audit_bytes(device.type) * FINAL_AUDIT_BUDGETS // 64, _MB), _MOST_AUDIT_ROOM)
-        per_checkpoint = self._most_rows * RAW.itemsize + 4 * (
+        per_checkpoint = self._most_rows * PACKED.itemsize + 4 * (
             2 * limits.max_num_tokens + 2 * limits.max_num_reqs * limits.decode_query_len
         )
         step_bytes = per_checkpoint * len(checkpoints) + limits.max_num_tokens * _BYTES_PER_TOKEN + _MB
@@ -110,9 +123,15 @@ class StepBuffer:
             self._plan, self._step_tokens = plan, int(plan.row_map[0, TOKENS])
         self._step_rows, self._step_candidates = len(selection.rows), len(selection.dump_candidates)
         self.numbers.clear()
-        slot, fingerprints = self.numbers.claim((len(selection.rows), len(self._checkpoints), RAW_WORDS), torch.int64)
+        slot, fingerprints = self.numbers.claim((len(selection.rows), len(self._checkpoints), PACKED_WORDS), torch.int64)
         self._clear(fingerprints)
         return slot
+
+    @property
+    def row_map(self) -> Ints:
+        """The host's copy, for the open step."""
+        assert self._plan is not None
+        return self._plan.row_map
 
     def _clear(self, fingerprints: Tensor) -> None:
         """So that a checkpoint that does not fire reads as not taken."""
@@ -150,53 +169,61 @@ class StepBuffer:
             self.fingerprint(name, tensor.contiguous(), row_kind)
             return
         rows = geometry[1]
-        desc = TensorDesc._make((*geometry, *self._row(name, elements // rows, tensor.dtype).fields, 0))
+        desc = TensorDesc(*geometry, *self._row(name, elements // rows, tensor.dtype).fields)
         programs = min(rows, self._most_rows) if row_kind == TOKENS else self._step_rows
         if programs:
             self._kernels.fingerprint_tensor(tensor, desc, self._outputs, row_kind, programs)
 
-    def fingerprint_logits(self, name: str, logits: Tensor) -> None:
-        """Fingerprints [rows with logits, vocabulary]."""
-        self.fingerprint(name, logits, LOGITS)
+    def fingerprint_logits(self, name: str, logits: Tensor) -> tuple[TensorSlot, TensorSlot]:
+        """Fingerprints [rows with logits, vocabulary], and stages the RAW_TOP_LOGITS best of each row."""
+        row_map, (rows, vocabulary) = self.row_map, logits.shape
+        if not 0 < rows == row_map[0, LOGITS] == np.count_nonzero(row_map[ROW_MAP_HEAD:, LOGITS] >= 0):
+            self.fingerprint(name, logits, LOGITS)
+            return self.stage_top_logits(logits, RAW_TOP_LOGITS)
+        desc = TensorDesc(*geometry_of_matrix(logits), *self._row(name, vocabulary, logits.dtype).fields)
+        slots, top = self._claim_top_logits(logits, RAW_TOP_LOGITS)
+        self._kernels.fingerprint_logits(logits, desc, self._outputs, self._step_rows, *top)
+        return slots
 
-    def stage_top_logits(self, logits: Tensor, count: int) -> tuple[TensorSlot, TensorSlot]:
+    def stage_top_logits(self, logits: Tensor, count: int = TOP_LOGITS) -> tuple[TensorSlot, TensorSlot]:
         """The ids and the values of each row's best logits."""
-        rows, vocabulary = logits.shape
-        shape = rows, min(count, vocabulary)
-        ids_slot, ids = self.numbers.claim(shape, torch.int64)
-        values_slot, values = self.numbers.claim(shape, torch.float32)
-        if logits.dtype == torch.float32:
-            torch.topk(logits, shape[1], out=(values, ids))
-        else:
-            for kept, top in zip((values, ids), logits.topk(shape[1]), strict=True):
-                kept.copy_(top)
-        return ids_slot, values_slot
+        slots, top = self._claim_top_logits(logits, count)
+        if logits.numel():
+            self._kernels.top_logits(logits, *top)
+        return slots
+
+    def _claim_top_logits(
+        self, logits: Tensor, count: int
+    ) -> tuple[tuple[TensorSlot, TensorSlot], tuple[Tensor, Tensor]]:
+        shape = len(logits), min(count, logits.shape[1])
+        (ids_slot, ids), (values_slot, values) = (self.numbers.claim(shape, t) for t in (torch.int64, torch.float32))
+        return (ids_slot, values_slot), (ids, values)
 
     def score_tokens(self, logits: Tensor, token_ids: Tensor, plan: Tensor) -> TensorSlot:
         """The arguments are those of the kernel, but `token_ids` may have any type and strides."""
-        _, tokens = self.stage_index(token_ids)
         slot, scores = self.numbers.claim((len(logits), SCORE_WORDS), torch.float32)
-        self._kernels.score_tokens(logits, tokens, plan, scores)
+        self._kernels.score_tokens(logits, token_ids.long().contiguous(), plan, scores)
         return slot
 
-    def describe_cache(self, views: dict[str, Tensor], hash_columns: dict[str, int]) -> DescTable:
-        """Describes checkpoints of one dtype that lie in a cache, as [blocks, block_size, outer, inner] each."""
-        descs = [
-            TensorDesc._make(
-                (
-                    *geometry_of_cache(view),
-                    *self._row(name, view.shape[2] * view.shape[3], view.dtype).fields,
-                    hash_columns[name],
-                )
-            )
-            for name, view in views.items()
-        ]
-        return DescTable(list(views.values()), descs)
+    def describe_caches(self, layers: Sequence[CacheLayer]) -> list[DescTable]:
+        """One table for each set of layers that a single launch can read."""
+        alike: dict[object, tuple[list[Tensor], list[TensorDesc]]] = {}
+        for name, view, hash_column, index_row in layers:
+            fields = self._row(name, view.shape[2] * view.shape[3], view.dtype).fields if name else ()
+            desc = TensorDesc(*geometry_of_cache(view), *fields)._replace(hash_column=hash_column, index_row=index_row)
+            views, descs = alike.setdefault((view.dtype, desc.layout), ([], []))
+            views.append(view)
+            descs.append(desc)
+        return [DescTable(*each) for each in alike.values()]
 
-    def fingerprint_cache(self, table: DescTable, index: Tensor, row_kind: int) -> None:
-        """Fingerprints the chosen rows. `index`, int64 and contiguous, says where each token or state lies."""
+    def first_element(self, name: str, width: int) -> int:
+        """Where this rank's shard starts in the checkpoint's whole row."""
+        return self._checkpoints[self._columns[name]].shard * width
+
+    def fingerprint_cache(self, table: DescTable, index: Tensor, row_kind: int, cells: Tensor | None = None) -> None:
+        """Fingerprints the chosen rows. `index` says where each token or state lies, as in `Kernels`."""
         if self._step_rows:
-            self._kernels.fingerprint_cache(table, index, self._outputs, row_kind, self._step_rows)
+            self._kernels.fingerprint_cache(table, index, self._outputs, row_kind, self._step_rows, cells)
 
     def hash_cache(self, reads: list[tuple[DescTable, Tensor]]) -> TensorSlot:
         """int32 [rows, layers]: the hashes of the rows that each table's index names."""
@@ -217,6 +244,15 @@ class StepBuffer:
             launch(table, index, self.numbers.buffer, slot.start, columns)
         return slot
 
+    def claim_zeros(self, count: int, shape: tuple[int, int]) -> list[TensorSlot]:
+        """So many int32 tensors for `hash_into`, which one launch clears."""
+        slots = [self.numbers.claim(shape, torch.int32)[0] for _ in range(count)]
+        self.numbers.buffer[slots[0].start : slots[-1].end].zero_()
+        return slots
+
+    def hash_into(self, slot: TensorSlot, table: DescTable, index: Tensor, cells: Tensor | None) -> None:
+        self._kernels.hash_cache(table, index, self.numbers.buffer, slot.start, slot.shape[1], cells)
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         return staged(torch.from_numpy(array), self._device).to(self._device, non_blocking=True)
 
@@ -224,18 +260,23 @@ class StepBuffer:
         """Compiles the kernels now, with launches that take nothing, so that no step waits for a compiler."""
         self._plan = None
         self._row_map.zero_()
-        nowhere = torch.full((1,), -1, device=self._device)
         for table in tables:
+            nowhere = torch.full((max(desc.index_row for desc in table.descs) + 1, 1), -1, device=self._device)
             self._kernels.fingerprint_cache(table, nowhere, self._outputs, TOKENS, 1)
             for launch in (self._kernels.hash_cache, self._kernels.sum_cache):
                 launch(table, nowhere, self.numbers.buffer, 0, max(s.hash_column for s in table.descs) + 1)
-        for dtype in dtypes:
-            tensor = torch.empty(1, 1, dtype=dtype, device=self._device)
-            self._kernels.fingerprint_tensor(
-                tensor, TensorDesc(tensor.data_ptr(), 1, 1, 1, 0, 1, 0, 1, 1), self._outputs, TOKENS, 1
-            )
-            plan, scores = (torch.zeros(1, n, dtype=torch.float32, device=self._device) for n in (2, SCORE_WORDS))
-            self._kernels.score_tokens(tensor, nowhere, plan, scores)
+        for dtype in dtypes | {row.dtype for row in self._rows.values()} - {table.dtype for table in tables}:
+            for tensor in examples(dtype, self._device):
+                self._kernels.fingerprint_tensor(tensor, TensorDesc(*geometry_of_matrix(tensor)), self._outputs, TOKENS, 1)
+                if dtype in dtypes:
+                    self._warm_up_logits(tensor)
+
+    def _warm_up_logits(self, logits: Tensor) -> None:
+        for count in (TOP_LOGITS, RAW_TOP_LOGITS):
+            self.numbers.clear()
+            self.stage_top_logits(logits, count)
+        plan = torch.zeros(1, 2, dtype=torch.float32, device=self._device)
+        self.score_tokens(logits, torch.full((1,), -1, device=self._device), plan)
 
     def send_numbers(self) -> RingSlice | None:
         """None if the ring is full. The ledger starts again after each gap, so one long gap is better than many."""
@@ -268,7 +309,7 @@ class StepBuffer:
         if row is None or row.width != width or row.dtype != dtype:
             checkpoint = self._checkpoints[column := self._columns[name]]
             self._rows.pop(name, None)  # the rows stay in the order of their vectors
-            fields = checkpoint.shard * width, int(checkpoint.masked), column, self._held_bytes
+            fields = self.first_element(name, width), int(checkpoint.masked), column, self._held_bytes
             self._rows[name] = row = _Row(width, dtype, fields)
             self._held_bytes += aligned(width * dtype.itemsize)
         return row

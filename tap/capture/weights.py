@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tapreport.tap.format.fingerprints import RAW
 from tapreport.tap.format.weights import Weight
 from tapreport.tap.kernels.whole_tensor import fingerprint
 
 _CHUNK_ELEMENTS = 1 << 24
 _CHUNK_ROWS = 1 << 14
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
-_NONFINITE, _PEAK, _NORM = (RAW.fields[name][1] // 4 for name in ("nonfinite", "peak", "norm") if RAW.fields)
 
 
 @dataclass(frozen=True)
@@ -56,9 +54,8 @@ def _add_up(tensor: Tensor, total: Tensor, masked: bool) -> None:
         # Each row's hash has an odd multiplier of its own, so that their order counts.
         odd = torch.arange(2 * done + 1, 2 * (done + len(rows)), 2, device=rows.device)
         total[0].add_((fingerprints[:, 0] * odd).sum())
-        values = fingerprints.view(torch.float32).double()
-        squares = (values[:, _PEAK] * values[:, _NORM]).square()
-        total[1:].view(torch.float64).add_(torch.stack([values[:, _NONFINITE].sum(), squares.sum()]))
+        norms, counts = fingerprints.view(torch.float32)[:, 2].double(), fingerprints[:, -1] >> 48 & 0xFFFF  # PACKED
+        total[1:].view(torch.float64).add_(torch.stack([counts.sum().double(), norms.square().sum()]))
         done += len(rows)
 
 

@@ -12,6 +12,7 @@ from .types import Int
 _NOTES = ("old_weights_prefix",)  # keeping such blocks is a supported choice
 SPAN_ROWS = 16
 SPAN_SUMS = 4
+SAMPLED_ELEMENTS = 16  # about so many of each recurrent state are re-checked in every step
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class AuditCounts:
     plans: Int = 0  # rows whose sparse-attention plans were checked
     unspanned: Int = 0  # rows that a KV connector may have loaded, and that are in no `CacheSpans`
     null_rows: Int = 0  # rows of the null block that were checked for NaN and infinity
+    state_elements: Int = 0  # in the recurrent states that were compared, those of prefix hits included
+    unread_state_elements: Int = 0  # in those among them that were compared by a sample alone
 
 
 @dataclass(frozen=True)

@@ -15,20 +15,17 @@ SUMS = 16
 # A sum of randomly signed elements has the row's norm as its deviation, so int16 reaches 8 deviations.
 UNITS_PER_NORM = 4096
 
-# What the device writes. `norm` and `sums` are in units of `peak`, so that they cannot overflow.
-RAW = np.dtype(
-    [("hash", "<u8"), ("nonfinite", "<f4"), ("peak", "<f4"), ("norm", "<f4"), ("sums", "<f4", SUMS), ("spare", "<f4")]
-)
-RAW_WORDS = RAW.itemsize // 8
 # What the file holds beside the hash and the count. `peak` is a fraction of `norm`.
 SKETCH = np.dtype([("norm", "<f4"), ("peak", "<f2"), ("sums", "<i2", SUMS)])
+# What the device writes.
+PACKED = np.dtype([("hash", "<u8"), ("sketch", SKETCH), ("nonfinite", "<u2")])
+PACKED_WORDS = PACKED.itemsize // 8
 # A fingerprint in plain units, as it is compared. A hash of 0 is not taken. `parts` is above 1 where each rank holds a
 # part that is no slice of the whole, such as a partial sum, and which compares only with as many parts.
 CELL = np.dtype(
     [("hash", "<u8"), ("nonfinite", "<u4"), ("parts", "<u4"), ("norm", "<f4"), ("peak", "<f4"), ("sums", "<f4", SUMS)]
 )
 Cells = NDArray[Any]
-_CHUNK = 4096  # fingerprints, which stay in the processor's cache
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -48,26 +45,6 @@ def unpack(text: str | bytes, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any
 
 def packed_length(size: int) -> int:
     return -(-size // 3) * 4
-
-
-def to_sketches(raw: NDArray[Any]) -> NDArray[Any]:
-    sketches = np.empty(raw.shape, SKETCH)
-    for start in range(0, raw.size, _CHUNK):
-        own, out = (each.reshape(-1)[start : start + _CHUNK] for each in (raw, sketches))
-        ratio = np.maximum(own["norm"], 1)  # 0 for a row of zeros, whose sums are 0 as well
-        out["norm"], out["peak"] = np.minimum(own["norm"].astype(np.float64) * own["peak"], LARGEST), 1 / ratio
-        sums = _whole_sums(own).copy().view("<f4")
-        sums *= (UNITS_PER_NORM / ratio).repeat(SUMS)
-        np.rint(sums, sums).clip(-32767, 32767, sums)
-        _whole_sums(out)[:] = sums.astype("<i2").view(_whole_sums(out).dtype)
-    return sketches
-
-
-def _whole_sums(records: NDArray[Any]) -> NDArray[Any]:
-    """One element for each record's sums: numpy is slow on many short rows."""
-    assert records.dtype.fields
-    dtype, offset = records.dtype.fields["sums"][:2]
-    return records.getfield(np.dtype(f"V{dtype.itemsize}"), offset)
 
 
 @dataclass(frozen=True)

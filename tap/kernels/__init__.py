@@ -10,7 +10,11 @@ from .descs import DescTable, OutputBuffers, TensorDesc
 
 
 class Kernels(Protocol):
-    """Each call is one launch. `row_kind` is the column of the row map that says which row goes where."""
+    """Each call only queues work. `row_kind` is the column of the row map that says which row goes where.
+
+    An `index` is int64 and contiguous: [entries], or [index rows, entries] for tensors of several cache groups. `cells`
+    limits a call to some of its work: int64, with `i * layers + layer` for the `i`th row of each tensor that is wanted.
+    """
 
     BACKEND: str
 
@@ -20,15 +24,34 @@ class Kernels(Protocol):
         """Fingerprints the rows of one tensor, if it has the number of rows that the row map expects."""
 
     def fingerprint_cache(
-        self, table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int
+        self,
+        table: DescTable,
+        index: Tensor,
+        outputs: OutputBuffers,
+        row_kind: int,
+        rows: int,
+        cells: Tensor | None = None,
     ) -> None:
-        """Fingerprints row `index[i]` of each tensor, where the row map asks for `i`."""
+        """Fingerprints row `index[entry]` of each tensor, for each entry of the row map. Cells count the map's rows."""
 
-    def hash_cache(self, table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-        """Writes int32 [index, columns] at byte `start` of `out`: the hashes' low halves, or 0 for no such row."""
+    def hash_cache(
+        self, table: DescTable, index: Tensor, out: Tensor, start: int, columns: int, cells: Tensor | None = None
+    ) -> None:
+        """Writes int32 [entries, columns] at byte `start` of `out`: the hashes' low halves, or 0 for no such row.
+
+        With `cells`, those must be 0 before.
+        """
 
     def sum_cache(self, table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
         """The same with float32: each row's first signed sum, which is not finite if a value in the row is not."""
+
+    def top_logits(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
+        """Fills int64 and float32 [rows, at most 64] with each row's best logits, in order. NaN is the best of all."""
+
+    def fingerprint_logits(
+        self, logits: Tensor, desc: TensorDesc, outputs: OutputBuffers, rows: int, ids: Tensor, values: Tensor
+    ) -> None:
+        """`fingerprint_tensor` and `top_logits` in one, for a row map that takes every row of the logits."""
 
     def score_tokens(self, logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
         """Fills `out`, a `scores.SCORE` for each row of `logits`.
@@ -52,7 +75,7 @@ def kernels_for(device_type: str, may_wait: bool = False) -> Kernels:
         try:
             return cast(Kernels, import_module(f".{name}", __name__))
         except Exception as error:  # a broken install raises many kinds
-            why = f"Triton cannot be imported ({type(error).__name__}: {error})"
+            why = f"the Triton kernels cannot be imported ({type(error).__name__}: {error})"
     if device_type != "cpu" and not may_wait:
         raise NoKernelsError(f"{why}, and the plain torch kernel would make every step wait for the device")
     return cast(Kernels, import_module(".plain", __name__))

@@ -10,7 +10,7 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from tapreport.tap.format.fingerprints import RAW, RAW_WORDS, SUMS
+from tapreport.tap.format.fingerprints import LARGEST, PACKED, SUMS, UNITS_PER_NORM
 from tapreport.tap.format.hashing import GAMMA, LAST_SHIFT, ROUNDS
 from tapreport.tap.format.scores import SCORE_WORDS, TIE
 
@@ -21,14 +21,16 @@ from .descs import (
     HELD,
     INT32,
     INT64,
+    LOGITS,
     ROW_MAP_HEAD,
     DescTable,
     OutputBuffers,
     TensorDesc,
-    geometry_of_logits,
+    geometry_of_matrix,
     kind_of,
     values_of,
 )
+from .plain import top_logits
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,33 +40,48 @@ _CHUNK = 1024
 _GAMMA, _LAST_SHIFT = np.uint64(GAMMA), np.uint64(LAST_SHIFT)
 (_SHIFT_1, _TIMES_1), (_SHIFT_2, _TIMES_2) = np.array(ROUNDS, np.uint64)
 _MAGNITUDE, _INFINITY, _MINUS_INFINITY = np.uint32(0x7FFFFFFF), np.uint32(0x7F800000), np.uint32(0xFF800000)
-_FINGERPRINT_BYTES, _FIELDS = RAW.itemsize, len(TensorDesc._fields)
+_FINGERPRINT_BYTES, _FIELDS = PACKED.itemsize, len(TensorDesc._fields)
 _ADDRESS, _ROWS, _BLOCK_SIZE, _BLOCK_STRIDE, _ROW_STRIDE, _OUTER, _OUTER_STRIDE, _INNER, _INNER_STRIDE = range(9)
-_FIRST, _MASKED, _COLUMN, _HELD_AT, _HASH_COLUMN = range(9, _FIELDS)
+_FIRST, _MASKED, _COLUMN, _HELD_AT, _HASH_COLUMN, _INDEX_ROW = range(9, _FIELDS)
 
 
 def fingerprint_tensor(tensor: Tensor, desc: TensorDesc, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
     _fingerprint_one(tuple(desc), _words(tensor.dtype), outputs.addresses, row_kind)
 
 
-def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
-    where = table.address, len(table.descs), index.data_ptr()
-    _fingerprint_many(where, _words(table.dtype), outputs.addresses, row_kind)
+def fingerprint_cache(
+    table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int, cells: Tensor | None = None
+) -> None:
+    _fingerprint_many(_where(table, index, rows, cells), _words(table.dtype), outputs.addresses, row_kind)
 
 
-def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    where = table.address, len(table.descs), index.data_ptr()
-    _hash_many(where, index.numel(), table.dtype.itemsize, out.data_ptr() + start, columns)
+def hash_cache(
+    table: DescTable, index: Tensor, out: Tensor, start: int, columns: int, cells: Tensor | None = None
+) -> None:
+    _hash_many(_where(table, index, index.shape[-1], cells), table.dtype.itemsize, out.data_ptr() + start, columns)
 
 
 def sum_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    where = table.address, len(table.descs), index.data_ptr()
-    _sum_many(where, index.numel(), _words(table.dtype), out.data_ptr() + start, columns)
+    _sum_many(_where(table, index, index.shape[-1], None), _words(table.dtype), out.data_ptr() + start, columns)
+
+
+def fingerprint_logits(
+    logits: Tensor, desc: TensorDesc, outputs: OutputBuffers, rows: int, ids: Tensor, values: Tensor
+) -> None:
+    _fingerprint_one(tuple(desc), _words(logits.dtype), outputs.addresses, LOGITS)
+    top_logits(logits, ids, values)
 
 
 def score_tokens(logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
     addresses = token_ids.data_ptr(), plan.data_ptr(), out.data_ptr()
-    _score_rows(geometry_of_logits(logits), _words(logits.dtype), addresses)
+    _score_rows(geometry_of_matrix(logits), _words(logits.dtype), addresses)
+
+
+def _where(table: DescTable, index: Tensor, rows: int, cells: Tensor | None) -> tuple[int, ...]:
+    """The address and the length of the table, of a row of the index, and of the cells, with 0 for all of them."""
+    layers = len(table.descs)
+    wanted = (0, rows * layers) if cells is None else (cells.data_ptr(), len(cells))
+    return table.address, layers, index.data_ptr(), index.shape[-1], *wanted
 
 
 @cache
@@ -199,98 +216,128 @@ def _sketch(values: Any, first: int, masked: bool, signs: Any, totals: Any) -> N
 
 
 @_compiled
-def _fingerprint_row(desc: Any, index: Any, word: Any, outputs: Any, row_kind: int) -> None:
-    (size, kind, looked_up), (row_map_at, fingerprints, columns, vectors, room) = word, outputs
-    head = numba.carray(_pointer(row_map_at), (ROW_MAP_HEAD, 4), np.int64)
-    row_map = numba.carray(_pointer(row_map_at), (ROW_MAP_HEAD + head[1, 0], 4), np.int64)[ROW_MAP_HEAD:]
-    if not index and head[0, row_kind] != desc[_ROWS]:
+def _pack(total: Any, totals: Any, address: int) -> None:
+    """Writes a `fingerprints.PACKED`."""
+    at, norm = _pointer(address), np.sqrt(totals[2])
+    numba.carray(at, 1, np.uint64)[0] = total if total else np.uint64(1)
+    numba.carray(at, 3, np.float32)[2] = min(norm, LARGEST)
+    halves = numba.carray(at, _FINGERPRINT_BYTES // 2, np.int16)
+    peak = np.int64(np.float32(totals[1] / norm if norm else 1).view(np.uint32))
+    halves[6] = (peak - (112 << 23) + 0xFFF + (peak >> 13 & 1)) >> 13  # as a float16, which numba lacks
+    for j in range(SUMS):
+        halves[7 + j] = max(-32767, min(np.rint(totals[3 + j] / norm * UNITS_PER_NORM), 32767)) if norm else 0
+    halves[7 + SUMS] = np.int64(min(totals[0], 65535))
+
+
+@_compiled
+def _row_map(address: int) -> Any:
+    count = numba.carray(_pointer(address), (ROW_MAP_HEAD, 4), np.int64)[1, 0]
+    return numba.carray(_pointer(address), (ROW_MAP_HEAD + count, 4), np.int64)
+
+
+@_compiled
+def _workspace() -> Any:
+    chunks = np.empty(_CHUNK, np.uint64), np.empty(_CHUNK, np.float32), np.empty(_CHUNK, np.uint32)
+    return (*chunks, np.empty(3 + SUMS, np.float64))
+
+
+@_compiled
+def _fingerprint_row(desc: Any, row: int, place: int, word: Any, outputs: Any, workspace: Any) -> None:
+    if not 0 <= row < desc[_ROWS]:
         return
-    width, held = desc[_OUTER] * desc[_INNER], head[0, HELD]
-    fits = (desc[_HELD_AT] + width * size) * held <= room
-    words, values, signs = np.empty(_CHUNK, np.uint64), np.empty(_CHUNK, np.float32), np.empty(_CHUNK, np.uint32)
-    totals = np.empty(3 + SUMS, np.float64)
-    for place in range(len(row_map)):
-        row = row_map[place, row_kind]
-        if index and row >= 0:
-            row = numba.carray(_pointer(index + 8 * row), 1, np.int64)[0]
-        if not 0 <= row < desc[_ROWS]:
-            continue
-        total, totals[:] = np.uint64(0), 0
-        for start in range(0, width, _CHUNK):
-            chunk = words[: width - start]
-            _load(desc, row, size, start, chunk)
-            total += _hash(chunk, desc[_FIRST] + start)
-            if fits and row_map[place, HELD] >= 0:
-                _store(chunk, size, vectors + desc[_HELD_AT] * held + (row_map[place, HELD] * width + start) * size)
-            _decode(chunk, kind, looked_up, values[: len(chunk)])
-            _sketch(values[: len(chunk)], desc[_FIRST] + start, desc[_MASKED] != 0, signs, totals)
-        at = _pointer(fingerprints + (place * columns + desc[_COLUMN]) * _FINGERPRINT_BYTES)
-        numba.carray(at, 1, np.uint64)[0] = total if total else np.uint64(1)
-        out, peak = numba.carray(at, 2 * RAW_WORDS, np.float32)[2:], totals[1] if totals[1] else 1.0
-        out[0], out[1], out[2], out[3 + SUMS] = totals[0], totals[1], np.sqrt(totals[2]) / peak, 0
-        for j in range(3, 3 + SUMS):
-            out[j] = totals[j] / peak
+    (size, kind, looked_up), (row_map_at, fingerprints, columns, vectors, room) = word, outputs
+    (words, values, signs, totals), row_map = workspace, _row_map(row_map_at)
+    width, held, slot = desc[_OUTER] * desc[_INNER], row_map[0, HELD], row_map[ROW_MAP_HEAD + place, HELD]
+    is_kept = slot >= 0 and (desc[_HELD_AT] + width * size) * held <= room
+    total, totals[:] = np.uint64(0), 0
+    for start in range(0, width, _CHUNK):
+        chunk = words[: width - start]
+        _load(desc, row, size, start, chunk)
+        total += _hash(chunk, desc[_FIRST] + start)
+        if is_kept:
+            _store(chunk, size, vectors + desc[_HELD_AT] * held + (slot * width + start) * size)
+        _decode(chunk, kind, looked_up, values[: len(chunk)])
+        _sketch(values[: len(chunk)], desc[_FIRST] + start, desc[_MASKED] != 0, signs, totals)
+    _pack(total, totals, fingerprints + (place * columns + desc[_COLUMN]) * _FINGERPRINT_BYTES)
+
+
+@_compiled
+def _as_array(fields: Any) -> Any:
+    desc = np.zeros(_FIELDS, np.int64)
+    for i in range(len(fields)):
+        desc[i] = fields[i]
+    return desc
 
 
 @_compiled
 def _fingerprint_one(fields: Any, word: Any, outputs: Any, row_kind: int) -> None:
-    desc = np.empty(_FIELDS, np.int64)
-    for i in range(_FIELDS):
-        desc[i] = fields[i]
-    _fingerprint_row(desc, np.int64(0), word, outputs, row_kind)
+    desc, row_map, workspace = _as_array(fields), _row_map(outputs[0]), _workspace()
+    if row_map[0, row_kind] == desc[_ROWS]:
+        for place in range(len(row_map) - ROW_MAP_HEAD):
+            _fingerprint_row(desc, row_map[ROW_MAP_HEAD + place, row_kind], place, word, outputs, workspace)
+
+
+@_compiled
+def _cell(where: Any, number: int) -> Any:
+    """Its tensor's desc, and which of that tensor's rows it is."""
+    table, layers, _, _, cells, count = where
+    nth, layer = divmod(numba.carray(_pointer(cells), count, np.int64)[number] if cells else number, layers)
+    return numba.carray(_pointer(table), (layers, _FIELDS), np.int64)[layer], nth
+
+
+@_compiled
+def _indexed_row(where: Any, desc: Any, entry: int) -> Any:
+    """-1 for an entry or a row that does not exist."""
+    index, entries = where[2], where[3]
+    if not 0 <= entry < entries:
+        return -1
+    row = numba.carray(_pointer(index + 8 * (desc[_INDEX_ROW] * entries + entry)), 1, np.int64)[0]
+    return row if 0 <= row < desc[_ROWS] else -1
 
 
 @_compiled
 def _fingerprint_many(where: Any, word: Any, outputs: Any, row_kind: int) -> None:
-    descs = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
-    for i in range(len(descs)):
-        _fingerprint_row(descs[i], where[2], word, outputs, row_kind)
+    entries, workspace = _row_map(outputs[0])[ROW_MAP_HEAD:, row_kind], _workspace()
+    for number in range(where[5]):
+        desc, place = _cell(where, number)
+        if place < len(entries):
+            _fingerprint_row(desc, _indexed_row(where, desc, entries[place]), place, word, outputs, workspace)
 
 
 @_compiled
-def _hash_many(where: Any, rows: int, size: int, out: int, columns: int) -> None:
-    descs = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
-    index = numba.carray(_pointer(where[2]), rows, np.int64)
-    hashes = numba.carray(_pointer(out), (rows, columns), np.uint32)
-    words = np.empty(_CHUNK, np.uint64)
-    for i in range(len(descs)):
-        desc = descs[i]
-        width = desc[_OUTER] * desc[_INNER]
-        for place in range(rows):
-            total = np.uint64(0)
-            if 0 <= index[place] < desc[_ROWS]:
-                for start in range(0, width, _CHUNK):
-                    _load(desc, index[place], size, start, words[: width - start])
-                    total += _hash(words[: width - start], desc[_FIRST] + start)
-                total = total if total else np.uint64(1)
-            hashes[place, desc[_HASH_COLUMN]] = total
+def _hash_many(where: Any, size: int, out: int, columns: int) -> None:
+    hashes, words = numba.carray(_pointer(out), (where[3], columns), np.uint32), np.empty(_CHUNK, np.uint64)
+    for number in range(where[5]):
+        desc, entry = _cell(where, number)
+        total, width, row = np.uint64(0), desc[_OUTER] * desc[_INNER], _indexed_row(where, desc, entry)
+        for start in range(0, width if row >= 0 else 0, _CHUNK):
+            _load(desc, row, size, start, words[: width - start])
+            total += _hash(words[: width - start], desc[_FIRST] + start)
+        hashes[entry, desc[_HASH_COLUMN]] = total
 
 
 @_compiled
-def _sum_many(where: Any, rows: int, word: Any, out: int, columns: int) -> None:
-    descs = numba.carray(_pointer(where[0]), (where[1], _FIELDS), np.int64)
-    index = numba.carray(_pointer(where[2]), rows, np.int64)
-    sums = numba.carray(_pointer(out), (rows, columns), np.float32)
-    for i in range(len(descs)):
-        desc = descs[i]
-        width = desc[_OUTER] * desc[_INNER]
-        words, values, signs = np.empty(width, np.uint64), np.empty(width, np.float32), np.empty(width, np.float32)
-        for j in range(width):
-            signs[j] = -1 if _finalize(np.uint64(desc[_FIRST] + j + 1) * _GAMMA) & np.uint64(1) else 1
-        for place in range(rows):
-            total = np.float32(0)
-            if 0 <= index[place] < desc[_ROWS]:
-                _load(desc, index[place], word[0], 0, words)
-                _decode(words, word[1], word[2], values)
-                for j in range(width):
-                    total += values[j] * signs[j]
-            sums[place, desc[_HASH_COLUMN]] = total
+def _sum_many(where: Any, word: Any, out: int, columns: int) -> None:
+    sums, layout = numba.carray(_pointer(out), (where[3], columns), np.float32), _cell(where, 0)[0]
+    width = layout[_OUTER] * layout[_INNER]
+    words, values, signs = np.empty(width, np.uint64), np.empty(width, np.float32), np.empty(width, np.float32)
+    for j in range(width):
+        signs[j] = -1 if _finalize(np.uint64(layout[_FIRST] + j + 1) * _GAMMA) & np.uint64(1) else 1
+    for number in range(where[5]):
+        desc, entry = _cell(where, number)
+        total, row = np.float32(0), _indexed_row(where, desc, entry)
+        if row >= 0:
+            _load(desc, row, word[0], 0, words)
+            _decode(words, word[1], word[2], values)
+            for j in range(width):
+                total += values[j] * signs[j]
+        sums[entry, desc[_HASH_COLUMN]] = total
 
 
 @_compiled
-def _score_rows(geometry: Any, word: Any, addresses: Any) -> None:
-    address, rows, row_stride, width, stride = geometry
-    desc = np.array([address, rows, 1, row_stride, 0, 1, 0, width, stride])
+def _score_rows(fields: Any, word: Any, addresses: Any) -> None:
+    desc = _as_array(fields)
+    rows, width = desc[_ROWS], desc[_INNER]
     plan = numba.carray(_pointer(addresses[1]), (rows, 2), np.float32)
     scores = numba.carray(_pointer(addresses[2]), (rows, SCORE_WORDS), np.float32)
     words, values = np.empty(width, np.uint64), np.empty(width, np.float32)

@@ -1,8 +1,9 @@
 """What the kernels are told: where rows lie in memory, which of them to take, and where results go."""
 
 import math
+import operator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,16 @@ class TensorDesc(NamedTuple):
     column: int = 0  # among the checkpoints
     held_at: int = 0  # its vectors start at this many bytes for each dump candidate
     hash_column: int = 0
+    index_row: int = 0  # where an index has a row for each cache group
+
+    @property
+    def width(self) -> int:
+        return self.outer * self.inner
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """What the tensors of one `DescTable` have in common."""
+        return self[1 : self._fields.index("column")]
 
 
 def geometry_of_cache(view: Tensor) -> tuple[int, ...]:
@@ -73,9 +84,16 @@ def geometry_of_rows(tensor: Tensor, axis: int = 0) -> tuple[int, ...] | None:
     return (*head, 1, 0, math.prod(shape[1:]), 1) if tensor.is_contiguous() else None
 
 
-def geometry_of_logits(logits: Tensor) -> tuple[int, int, int, int, int]:
-    """The address, then the length and the stride of the rows, and of the vocabulary."""
-    return logits.data_ptr(), len(logits), logits.stride(0), logits.shape[1], logits.stride(1)
+def geometry_of_matrix(matrix: Tensor) -> tuple[int, ...]:
+    """The same for [rows, width]."""
+    (rows, width), strides = matrix.shape, matrix.stride()
+    return matrix.data_ptr(), rows, 1, strides[0], 0, 1, 0, width, strides[1]
+
+
+def examples(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """One wide row that is aligned, and one that is not. Kernels that have taken these are compiled for any tensor."""
+    row = torch.zeros(1, (1 << 15) * dtype.itemsize, dtype=torch.uint8, device=device).view(dtype)
+    return [row, row[:, 1:]]
 
 
 def kind_of(dtype: torch.dtype) -> int:
@@ -113,10 +131,13 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class DescTable:
-    """Tensors of one dtype, which one launch reads. It keeps their memory alive."""
+    """Tensors of one dtype and layout, which one launch reads. It keeps their memory alive."""
 
     def __init__(self, views: list[Tensor], descs: list[TensorDesc]) -> None:
+        if len({(view.dtype, desc.layout) for view, desc in zip(views, descs, strict=True)}) > 1:
+            raise ValueError("the tensors of one launch must have one dtype and layout")
         self.views, self.descs, self.dtype = views, descs, views[0].dtype
+        self.address_bits = reduce(operator.or_, (desc.address | desc.held_at for desc in descs))
         self.fields = upload(torch.from_numpy(np.array(descs, np.int64)), views[0].device)
         self.address = self.fields.data_ptr()
 
@@ -126,7 +147,7 @@ class OutputBuffers:
     """Buffers whose addresses never change, so that a captured launch stays good for every later step."""
 
     row_map: Tensor
-    fingerprints: Tensor  # bytes that start with [rows, columns] of `fingerprints.RAW`
+    fingerprints: Tensor  # bytes that start with [rows, columns] of `fingerprints.PACKED`
     columns: int
     vectors: Tensor  # bytes
 

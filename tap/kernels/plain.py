@@ -1,16 +1,17 @@
 """The reference, in plain torch. It reads the row map on the host, so it is no use to a server on a GPU."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tapreport.tap.format.fingerprints import RAW, RAW_WORDS, SUMS
+from tapreport.tap.format.fingerprints import LARGEST, PACKED, PACKED_WORDS, SUMS, UNITS_PER_NORM
 from tapreport.tap.format.hashing import LAST_SHIFT, ROUNDS, finalize, salts
 from tapreport.tap.format.scores import TIE
 
-from .descs import HELD, ROW_MAP_HEAD, WORDS, DescTable, OutputBuffers, TensorDesc, as_floats
+from .descs import HELD, LOGITS, ROW_MAP_HEAD, WORDS, DescTable, OutputBuffers, TensorDesc, as_floats
 
 BACKEND = "torch"
 # Bounds the temporaries: about 40 bytes an element.
@@ -18,7 +19,7 @@ CHUNK_ELEMENTS = 1 << 20
 
 
 def fingerprint(rows: Tensor, first: int = 0, masked: bool = False) -> Tensor:
-    """[rows, width] to [rows, RAW_WORDS] int64, for a row that starts at element `first` of the unsharded one."""
+    """[rows, width] to [rows, PACKED_WORDS] int64, for a row that starts at element `first` of the unsharded one."""
     added, signs = _tables(rows.shape[1], first, rows.device)
     chunks = torch.split(rows, max(1, CHUNK_ELEMENTS // rows.shape[1]))
     return torch.cat([torch.cat([_hash(x, added), _sketch(x, signs, masked)], 1) for x in chunks])
@@ -26,32 +27,47 @@ def fingerprint(rows: Tensor, first: int = 0, masked: bool = False) -> Tensor:
 
 def fingerprint_tensor(tensor: Tensor, desc: TensorDesc, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
     if outputs.row_map[0, row_kind] == desc.rows:
-        _fingerprint_row(tensor, desc, torch.arange(desc.rows, device=tensor.device), outputs, row_kind)
+        _fingerprint_rows(tensor, desc, torch.arange(desc.rows, device=tensor.device), outputs, row_kind, None)
 
 
-def fingerprint_cache(table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int) -> None:
-    for view, desc in zip(table.views, table.descs, strict=True):
-        _fingerprint_row(view, desc, index.flatten(), outputs, row_kind)
+def fingerprint_cache(
+    table: DescTable, index: Tensor, outputs: OutputBuffers, row_kind: int, rows: int, cells: Tensor | None = None
+) -> None:
+    for view, desc, own, wanted in _layers(table, index, cells):
+        _fingerprint_rows(view, desc, own, outputs, row_kind, wanted)
 
 
-def hash_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    index = index.flatten()
-    hashes = out[start : start + index.numel() * columns * 4].view(torch.int32).view(-1, columns)
-    for view, desc in zip(table.views, table.descs, strict=True):
-        there = (index >= 0) & (index < desc.rows)
-        added = _tables(desc.outer * desc.inner, desc.first, view.device)[0]
-        hashes[:, desc.hash_column] = 0
-        hashes[there, desc.hash_column] = _hash(_gather(view, desc, index[there]), added)[:, 0].int()
+def hash_cache(
+    table: DescTable, index: Tensor, out: Tensor, start: int, columns: int, cells: Tensor | None = None
+) -> None:
+    hashes = out[start : start + index.shape[-1] * columns * 4].view(torch.int32).view(-1, columns)
+    for view, desc, own, wanted in _layers(table, index, cells):
+        entries = torch.arange(len(own), device=own.device) if wanted is None else wanted
+        hashes[entries, desc.hash_column] = 0
+        entries = entries[(own[entries] >= 0) & (own[entries] < desc.rows)]
+        added = _tables(desc.width, desc.first, view.device)[0]
+        hashes[entries, desc.hash_column] = _hash(_gather(view, desc, own[entries]), added)[:, 0].int()
 
 
 def sum_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns: int) -> None:
-    index = index.flatten()
-    sums = out[start : start + index.numel() * columns * 4].view(torch.float32).view(-1, columns)
-    for view, desc in zip(table.views, table.descs, strict=True):
-        there = (index >= 0) & (index < desc.rows)
-        signs = _tables(desc.outer * desc.inner, desc.first, view.device)[1][:, 0]
+    sums = out[start : start + index.shape[-1] * columns * 4].view(torch.float32).view(-1, columns)
+    for view, desc, own, _ in _layers(table, index, None):
+        there = (own >= 0) & (own < desc.rows)
+        signs = _tables(desc.width, desc.first, view.device)[1][:, 0]
         sums[:, desc.hash_column] = 0
-        sums[there, desc.hash_column] = (as_floats(_gather(view, desc, index[there])) * signs).sum(1)
+        sums[there, desc.hash_column] = (as_floats(_gather(view, desc, own[there])) * signs).sum(1)
+
+
+def top_logits(logits: Tensor, ids: Tensor, values: Tensor) -> None:
+    for kept, top in zip((values, ids), logits.topk(ids.shape[1]), strict=True):
+        kept.copy_(top)
+
+
+def fingerprint_logits(
+    logits: Tensor, desc: TensorDesc, outputs: OutputBuffers, rows: int, ids: Tensor, values: Tensor
+) -> None:
+    fingerprint_tensor(logits, desc, outputs, LOGITS, rows)
+    top_logits(logits, ids, values)
 
 
 def score_tokens(logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -> None:
@@ -65,15 +81,29 @@ def score_tokens(logits: Tensor, token_ids: Tensor, plan: Tensor, out: Tensor) -
         scores.copy_(torch.cat([tokens.float(), logit, best, *sums], 1))
 
 
-def _fingerprint_row(tensor: Tensor, desc: TensorDesc, index: Tensor, outputs: OutputBuffers, row_kind: int) -> None:
+def _layers(
+    table: DescTable, index: Tensor, cells: Tensor | None
+) -> Iterator[tuple[Tensor, TensorDesc, Tensor, Tensor | None]]:
+    """Each tensor with its own index, and the rows that `cells` wants of it."""
+    layers = len(table.descs)
+    for layer, (view, desc) in enumerate(zip(table.views, table.descs, strict=True)):
+        wanted = None if cells is None else cells[cells % layers == layer] // layers
+        yield view, desc, torch.atleast_2d(index)[desc.index_row], wanted
+
+
+def _fingerprint_rows(
+    tensor: Tensor, desc: TensorDesc, index: Tensor, outputs: OutputBuffers, row_kind: int, wanted: Tensor | None
+) -> None:
     count, held = int(outputs.row_map[1, 0]), int(outputs.row_map[0, HELD])
     entries = outputs.row_map[ROW_MAP_HEAD : ROW_MAP_HEAD + count]
-    places = (entries[:, row_kind] >= 0).nonzero()[:, 0]
+    places = ((entries[:, row_kind] >= 0) & (entries[:, row_kind] < len(index))).nonzero()[:, 0]
+    if wanted is not None:
+        places = places[torch.isin(places, wanted)]
     picked = index[entries[places, row_kind]]
     there = (picked >= 0) & (picked < desc.rows)
     places, rows = places[there], _gather(tensor, desc, picked[there])
-    fingerprints = outputs.fingerprints[: count * outputs.columns * RAW.itemsize].view(torch.int64)
-    fingerprints = fingerprints.view(count, outputs.columns, RAW_WORDS)
+    fingerprints = outputs.fingerprints[: count * outputs.columns * PACKED.itemsize].view(torch.int64)
+    fingerprints = fingerprints.view(count, outputs.columns, PACKED_WORDS)
     fingerprints[places, desc.column] = fingerprint(rows, desc.first, bool(desc.masked))
     size, slots = rows.shape[1] * rows.element_size(), entries[places, HELD]
     if held and (desc.held_at + size) * held <= len(outputs.vectors):
@@ -118,5 +148,8 @@ def _sketch(rows: Tensor, signs: Tensor, masked: bool) -> Tensor:
     peak = values.abs().amax(1, keepdim=True)
     values = values / peak.masked_fill(peak == 0, 1)
     norm = values.square().sum(1, keepdim=True).sqrt()
-    count = bad.sum(1, keepdim=True).float()
-    return torch.cat([count, peak, norm, values @ signs, torch.zeros_like(peak)], 1).view(torch.int64)
+    ratio = norm.clamp(min=1)  # `norm` is 0 for a row of zeros, whose sums are 0 as well
+    sums = (values.double() @ signs.double() * (UNITS_PER_NORM / ratio)).round().clamp(-32767, 32767)
+    count = bad.sum(1, keepdim=True).clamp(max=65535)
+    fields = (norm * peak).clamp(max=LARGEST), (1 / ratio).half(), sums.short(), count.short()
+    return torch.cat([field.view(torch.int16) for field in fields], 1).view(torch.int64)

@@ -33,7 +33,7 @@ class AuditInputs(Struct, omit_defaults=True):
 
     updates: BlockTableUpdates = field(default_factory=BlockTableUpdates)
     layout: CacheLayout | None = None  # if set, start a new ledger: `updates` is then a snapshot
-    written: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of the rows that the step wrote
+    written: dict[int, TensorSlot] = field(default_factory=dict)  # of the step's rows that have no fingerprint
     audited: dict[int, tuple[Ints, TensorSlot]] = field(default_factory=dict)  # older rows' slots, and their hashes now
     null_sums: dict[int, tuple[int, TensorSlot]] = field(default_factory=dict)  # of the null block, from that slot on
     # With a KV connector: the sums of the rows that were written, and new requests' cached rows, hashes and sums.
@@ -41,8 +41,9 @@ class AuditInputs(Struct, omit_defaults=True):
     loaded: dict[int, tuple[CacheRows, TensorSlot, TensorSlot]] = field(default_factory=dict)
     unspanned: int = 0  # their cached rows that were left out
     block_tables: dict[int, tuple[int, TensorSlot]] = field(default_factory=dict)  # the device's, from that column on
-    states_before: dict[int, TensorSlot] = field(default_factory=dict)  # hashes of recurrent states
-    states_after: dict[int, TensorSlot] = field(default_factory=dict)
+    # Recurrent states' hashes, before and after the forward pass: [requests * states, 2 * layers], with the layers of
+    # all recurrent groups. First come those of whole states, with 0 where none was read, and then those of samples.
+    states: tuple[TensorSlot, TensorSlot] | None = None
     num_accepted_tokens: TensorSlot | None = None  # with drafts, this says which state a request starts from
     unaudited: int = 0  # rows that were freed with no final audit
     waiting: int = 0  # live rows that the step did not re-check

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapreport.tap.format.fingerprints import RAW
+from tapreport.tap.format.fingerprints import PACKED
 from tapreport.tap.format.hashing import digest
 from tapreport.tap.format.prefix_keys import PrefixKeys
 from tapreport.tap.format.records import Media, NewRequest, Step
@@ -13,7 +13,7 @@ from tapreport.tap.messages.ring import Bytes, TensorSlot
 from tapreport.tap.messages.step import Batch, NewRequestInputs, StepMessage
 
 from .adapters import Adapters
-from .fingerprints import RawFingerprints
+from .fingerprints import PackedFingerprints
 from .sampling.check import SampledLogits
 from .sampling.tokens import sampled_tokens
 
@@ -59,7 +59,7 @@ def assemble(
         slots=np.array(slots, np.int64).reshape(-1, num_tokens),
         rows=message.selection.rows,
         keys=keys[message.selection.rows],
-        fingerprints=RawFingerprints(tensors.fingerprints.array(data).view(RAW)[..., 0]),
+        fingerprints=PackedFingerprints(tensors.fingerprints.array(data).view(PACKED)[..., 0]),
         samples=samples,
     )
     return step.updated(adapters=adapters.on_step(step, message, data)), keys, logits

@@ -1,5 +1,6 @@
 """The recorder has done the comparing. This merges its ranks' events, and adds up their counts."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -110,6 +111,10 @@ class CacheCheck(Check[Step]):
         ):
             if rows:
                 found.append(Coverage(name, False, rows, reason=f"{count(rows, 'row')} {reason}"))
+        if unread := total["unread_state_elements"]:
+            share = math.floor(1000 * unread / max(total["state_elements"], unread)) / 10 or "under 0.1"
+            reason = f"{share}% of the recurrent states' elements were in states of which only a sample was re-checked"
+            found.append(Coverage("state elements", False, unread, reason=f"{reason}; {_LIFT}"))
         return found
 
     def _add(self, rank: int, audit: AuditRecord) -> None:

@@ -13,6 +13,7 @@ from tapreport.tap.messages.block_tables import BlockTables, BlockTableUpdates
 from tapreport.tap.messages.ring import Bytes
 from tapreport.tap.messages.step import Batch, StepMessage
 
+from .hashes import state_hashes, written_hashes
 from .kv_blocks import KVBlockLedger, Words
 from .spans import SpanWriter
 from .sparse_plans import short_plans
@@ -42,8 +43,9 @@ class Ledger:
         }
         self._states = {g: StateLedger(*arguments[g]) for g, spec in layout.specs.items() if spec.recurrent}
         places = {checkpoint.name: place for place, checkpoint in enumerate(header.checkpoints)}
+        self._columns = {group: [places[each.checkpoint] for each in own] for group, own in layout.columns.items()}
         self._spans = {
-            group: SpanWriter(group, tables, kv_blocks, [places[each.checkpoint] for each in layout.columns[group]])
+            group: SpanWriter(group, tables, kv_blocks, self._columns[group])
             for group, kv_blocks in self._kv_blocks.items()
             if layout.loads_blocks
         }
@@ -71,8 +73,8 @@ class Ledger:
         }
         events += self._compare_tables(step, batch, inputs, data, counts)
         for group, kv_blocks in self._kv_blocks.items():
-            written = message.tensors.slot_mappings[group], inputs.written[group]
-            slots, hashes = (slot.array(data)[: len(keys)] for slot in written)
+            slots = message.tensors.slot_mappings[group].array(data)[: len(keys)]
+            hashes = written_hashes(step, self._columns[group], inputs.written.get(group), data)
             events += kv_blocks.write(step, batch.req_indices[step.token_to_req], slots, keys, hashes, counts)
             for req, earlier in hits.items():  # after the writes: a hit may be on blocks of this same step
                 events += kv_blocks.check_hit(index_of[req], earlier, step, counts)
@@ -83,12 +85,8 @@ class Ledger:
             spans += self._spans[group].loaded(rows, read[0].array(data), read[1].array(data), prefix_keys)
         for group, (first_slot, null_sums) in inputs.null_sums.items():
             events += self._kv_blocks[group].check_null_block(first_slot, null_sums.array(data), step.step, counts)
-        for group, states in self._states.items():
-            before, after = (slots[group].array(data) for slots in (inputs.states_before, inputs.states_after))
-            before, after = (hashes.reshape(len(step.reqs), -1, hashes.shape[1]) for hashes in (before, after))
-            accepted = inputs.num_accepted_tokens
-            nth = (accepted.array(data) - 1).clip(0, before.shape[1] - 1) if accepted else 0
-            before = before[np.arange(len(before)), nth]
+        for group, before, after in state_hashes(step, batch, inputs, data, {g: self._columns[g] for g in self._states}):
+            states = self._states[group]
             events += states.check(step, batch, before, counts)
             for req, earlier in hits.items():
                 events += states.check_hit(index_of[req], earlier, before[step.reqs.index(req)], step, counts)

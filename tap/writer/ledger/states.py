@@ -6,11 +6,12 @@ import numpy as np
 
 from tapreport.tap.format.audit import AuditCounts, Event
 from tapreport.tap.format.records import Step
-from tapreport.tap.format.types import Hashes, Ints
+from tapreport.tap.format.types import Flags, Hashes, Ints
 from tapreport.tap.messages.audit import HashColumn
 from tapreport.tap.messages.block_tables import BlockTables
 from tapreport.tap.messages.step import Batch
 
+from .hashes import SAMPLE, WHOLE
 from .kv_blocks import Words
 
 _BLOCK = np.dtype([("key", "<u8"), ("end", "<i8"), ("step", "<i8"), ("weights", "<i8")])  # end 0: nothing is known
@@ -21,13 +22,14 @@ class StateLedger:
     def __init__(self, group: int, tables: BlockTables, columns: list[HashColumn], loads_blocks: bool) -> None:
         self._group, self._tables, self._columns = group, tables, columns
         self._spec, max_num_reqs = tables.specs[group], len(tables.reqs)
-        self._left: Words | None = None  # [requests, states, layers]: after each of its last tokens that got logits
+        self._widths = np.array([column.width for column in columns])
+        self._left: Words | None = None  # [requests, states, 2, layers]: after each token that got logits
         self._ends = np.zeros(max_num_reqs, np.int64)  # the tokens in the first of them
         self._counts = np.zeros(max_num_reqs, np.int64)
         self._steps = np.zeros(max_num_reqs, np.int64)
         blocks = self._spec.num_blocks if self._spec.moves and not loads_blocks else 0
         self._blocks = np.zeros(blocks, _BLOCK)
-        self._block_hashes = np.zeros((blocks, len(columns)), np.int32)
+        self._block_hashes = np.zeros((blocks, 2, len(columns)), np.int32)
         self._writers = np.full(blocks, None, object)
         self._reached = np.full(blocks, _UNKNOWN)  # the most tokens that a state written to the block can stand for
 
@@ -45,18 +47,20 @@ class StateLedger:
             self._reached[blocks], self._writers[blocks] = 0, req
 
     def check(self, step: Step, batch: Batch, found: Words, counts: AuditCounts) -> Iterator[Event]:
-        """`found` is [requests, layers]: the states that the step started from."""
+        """`found` is [requests, 2, layers]: the states that the step started from."""
         if self._left is None:
             return
         nth = step.device_computed - self._ends[batch.req_indices]  # above 0 when drafts were accepted
         known = np.flatnonzero((nth >= 0) & (nth < self._counts[batch.req_indices]))
         req_indices = batch.req_indices[known]
-        differs = found[known] != self._left[req_indices, nth[known]]
+        differs = self._compare(found[known], self._left[req_indices, nth[known]], counts)
         counts.states += len(known)
         for i in np.flatnonzero(differs.any(1)).tolist():
             request, places = known[i], np.flatnonzero(differs[i])
             live = np.arange(self._left.shape[1]) < self._counts[:, None]
-            same = np.argwhere((self._left[:, :, places[0]] == found[request, places[0]]) & live)
+            same = np.argwhere((self._left[..., SAMPLE, places[0]] == found[request, SAMPLE, places[0]]) & live)
+            if found[request, SAMPLE, places[0]] == self._left[req_indices[i], nth[request], SAMPLE, places[0]]:
+                same = same[:0]  # it is its own state, with a change that the sample does not show
             sources: list[tuple[str | None, int | None]] = [
                 (self._tables.reqs[req_index], int(self._ends[req_index] + n - 1)) for req_index, n in same[:1]
             ]
@@ -89,11 +93,11 @@ class StateLedger:
             yield Event("wrong_prefix", req, len(keys) - 1, step.step, [], None, *writer, detail)
         elif weights != step.weight_version:
             yield Event("old_weights_prefix", req, len(keys) - 1, step.step, [], None, *writer, detail)
-        if (places := np.flatnonzero(found != self._block_hashes[block])).size:
+        if (places := np.flatnonzero(self._compare(found, self._block_hashes[block], counts))).size:
             yield Event("state_changed", req, len(keys), step.step, self._names(places), detail={"left": left})
 
     def write(self, step: Step, batch: Batch, left: Words, keys: Hashes) -> None:
-        """`left` is [requests, states, layers], and `keys` has an entry for each token."""
+        """`left` is [requests, states, 2, layers], and `keys` has an entry for each token."""
         if self._left is None:
             self._left = np.zeros((len(self._ends), *left.shape[1:]), np.int32)
         req_indices, ends = batch.req_indices, step.device_computed + step.counts
@@ -113,6 +117,14 @@ class StateLedger:
                 last = step.query_start_loc[request] + step.counts[request] - 1
                 self._blocks[block] = keys[last], ends[request], step.step, step.weight_version
                 self._block_hashes[block], self._writers[block] = left[request, 0], step.reqs[request]
+
+    def _compare(self, found: Words, left: Words, counts: AuditCounts) -> Flags:
+        """[..., layers]: whether each state differs, as far as it was read both times."""
+        is_whole = (found[..., WHOLE, :] != 0) & (left[..., WHOLE, :] != 0)
+        counts.state_elements += int(self._widths.sum()) * (is_whole.size // len(self._widths))
+        counts.unread_state_elements += int((~is_whole @ self._widths).sum())
+        differs = found != left
+        return np.asarray(differs[..., SAMPLE, :] | differs[..., WHOLE, :] & is_whole)
 
     def _names(self, places: Ints) -> list[str]:
         return [self._columns[place].checkpoint for place in places]
