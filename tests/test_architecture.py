@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCES = sorted(path.relative_to(ROOT) for top in ("tap", "hooks", "analyze") for path in (ROOT / top).rglob("*.py"))
+PACKAGES = "tap hooks analyze selftest"
+SOURCES = sorted(path.relative_to(ROOT) for top in PACKAGES.split() for path in (ROOT / top).rglob("*.py"))
 
 ADAPTER = "tap/recorder tap/format tap/settings tap/messages"
 READING = "analyze/reader analyze/result tap/format"
@@ -45,12 +46,13 @@ MAY_IMPORT = {
     "analyze/cli": "analyze tap/format tap/settings tap/control",
     "analyze/__init__": "",
     "analyze/__main__": "analyze/cli",
+    "selftest": f"{ADAPTER} {READING} tap/kernels hooks/common analyze/checks",
 }
-MAY_IMPORT_IN_A_FUNCTION = {"analyze/reference": "hooks/reference"}
+MAY_IMPORT_IN_A_FUNCTION = {"analyze/reference": "hooks/reference", "analyze/cli": "selftest"}
 # The only places that may load each library as they are imported, directly or through another module.
 LIBRARIES = {
     "torch": "tap/kernels tap/capture tap/sender tap/recorder hooks/common hooks/vllm hooks/reference "
-    "analyze/reader/dump analyze/diff/dumps",
+    "analyze/reader/dump analyze/diff/dumps selftest",
     "vllm": "hooks/vllm",
     "transformers": "hooks/reference",
     "prometheus_client": "analyze/watch/metrics analyze/cli/watch_loop",
@@ -104,7 +106,7 @@ def violations(sources):
             continue
         for target, early in imports[name]:
             allowed = f"{folder} {MAY_IMPORT[folder]} {'' if early else MAY_IMPORT_IN_A_FUNCTION.get(folder, '')}"
-            if within(target, "tap hooks analyze") and not within(target, allowed):
+            if within(target, f"{PACKAGES} fixtures tests bench") and not within(target, allowed):
                 yield f"{name} imports {target}"
         for library, folders in LIBRARIES.items():
             if not within(name, folders) and loads(name, library, {name}):

@@ -1,0 +1,1 @@
+"""`tapreport selftest`: the recorder on the user's own device, with no engine and no download."""
