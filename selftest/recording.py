@@ -1,5 +1,6 @@
 """Drives the real recorder and writer with the calls that the vLLM adapter makes, in the same order."""
 
+import fcntl
 import logging
 import os
 import sys
@@ -19,7 +20,7 @@ from tapreport.tap.recorder import CacheGroup, Gather, Limits, Recorder, prepare
 from tapreport.tap.settings import Settings, read_settings
 
 FINAL, LOGITS = Checkpoint("final"), Checkpoint("logits", masked=True)
-_WRITER_LOG = "writer.log"
+WRITER_LOG = "writer.log"
 _log = logging.getLogger("tapreport.selftest")
 
 
@@ -79,7 +80,7 @@ class RecorderDriver:
             engine={"name": "selftest", "logprobs_mode": "raw_logprobs"},
             settings=settings.describe(),
         )
-        self._writer_log = settings.folder / _WRITER_LOG
+        self._writer_log = settings.folder / WRITER_LOG
         self.recorder = Recorder(settings, self._header, limits, device, _log)
 
     def warm_up(self, caches: dict[int, CacheGroup]) -> None:
@@ -139,11 +140,12 @@ class RecorderDriver:
 
 @contextmanager
 def _stderr_to(path: Path) -> Iterator[None]:
-    """For the processes that start meanwhile."""
+    """For the processes that start meanwhile. The file stays locked until they end."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
         with path.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
             os.dup2(file.fileno(), 2)
         yield
     finally:

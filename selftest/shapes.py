@@ -20,7 +20,7 @@ CONTEXT = 1000  # tokens that a request starts with
 _MAX_MODEL_LEN = 1056
 _MAX_NUM_TOKENS = 8192
 _SPREAD_BYTES = 1 << 30  # layers that overlap still lie this far apart in all, which is many times any L2 cache
-_DEFAULT_CACHE_BYTES = 8 << 30
+MOST_CACHE_BYTES = 8 << 30
 _SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 20, "logprobs": 0}
 
 
@@ -91,7 +91,7 @@ class DecodeSteps:
         device: torch.device,
         folder: Path,
         level: str = "light",
-        cache_bytes: int = _DEFAULT_CACHE_BYTES,
+        cache_bytes: int = MOST_CACHE_BYTES,
     ) -> None:
         """Layers overlap as far as they must to fit `cache_bytes`, but take `shape.least_cache_bytes` at least."""
         self._shape, self._batch, self._device = shape, batch, device
@@ -208,10 +208,10 @@ class DecodeSteps:
     def _views(self, pages: Tensor, group: int) -> dict[str, Tensor]:
         shape = self._shape
         if group == self._attention_group:
-            return {"kv": pages.view(torch.bfloat16).unflatten(1, (shape.block_size, shape.kv_heads, -1))}
+            return {"kv": pages.view(torch.bfloat16).view(len(pages), shape.block_size, shape.kv_heads, -1)}
         conv_bytes = 2 * shape.conv_window[0] * shape.conv_window[1]
         conv, state = pages[:, :conv_bytes], pages[:, conv_bytes:][:, : 4 * shape.state_elements]
         return {
-            "conv": conv.view(torch.bfloat16).unflatten(1, (1, *shape.conv_window)),
-            "state": state.view(torch.float32).unflatten(1, (1, 1, -1)),
+            "conv": conv.view(torch.bfloat16).view(len(pages), 1, *shape.conv_window),
+            "state": state.view(torch.float32).view(len(pages), 1, 1, -1),
         }
