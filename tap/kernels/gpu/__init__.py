@@ -1,11 +1,15 @@
-"""The kernels for GPUs, in Triton."""
+"""The kernels for GPUs, in Triton. Importing them raises ImportError with a Triton that cannot compile them."""
+
+import triton
 
 from .cache_rows import hash_cache, sum_cache
 from .fingerprints import fingerprint_cache, fingerprint_tensor
 from .logits import fingerprint_logits, score_tokens, top_logits
+from .rows import at
 
 __all__ = [
     "BACKEND",
+    "IS_INTERPRETED",
     "fingerprint_cache",
     "fingerprint_logits",
     "fingerprint_tensor",
@@ -16,3 +20,4 @@ __all__ = [
 ]
 
 BACKEND = "triton"
+IS_INTERPRETED = not isinstance(at, triton.JITFunction)

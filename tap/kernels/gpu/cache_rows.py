@@ -89,7 +89,8 @@ def reduce_rows(
     lanes = tl.arange(0, _LANES)
     number = tl.program_id(0) * ROWS + lanes // ROW_LANES
     is_cell = number < count
-    cell = tl.where(cells != 0, tl.load(at(cells, tl.int64) + number, is_cell & (cells != 0), 0).to(tl.int32), number)
+    is_listed = number < tl.where(cells != 0, count, 0)
+    cell = tl.where(is_listed, tl.load(at(cells, tl.int64) + number, is_listed, 0).to(tl.int32), number)
     entry = (cell.to(tl.uint32) // layers.to(tl.uint32)).to(tl.int32)
     desc = desc_at(table, cell - entry * layers)
     row = indexed_row(desc, index, entries, entry, is_cell)

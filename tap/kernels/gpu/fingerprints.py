@@ -188,6 +188,7 @@ def fingerprint_rows(
     kept = at(vectors + held_at * held, WORD) + slot * width
     base = row_start(address, row, block_size, block_stride, row_stride, WORD)
     strides, end = (inner, reciprocal, outer_stride, inner_stride), tl.minimum((nth + 1) * part, width)
+    kept_end, maxima_end = tl.where(is_kept, end, 0), tl.where(maxima != 0, LANES, 0)
     lanes, excused = tl.arange(0, LANES), tl.where(masked != 0, float("-inf"), 0.0)
 
     scale, wanted = tl.full([], 0.0, tl.float32), is_taken.to(tl.float32)
@@ -202,13 +203,14 @@ def fingerprint_rows(
             words, inside = load(base, starts, end, strides, VECTOR, ALIGNED)
             salts, numbers = salts_of(first + starts, VECTOR), decode(words, values, KIND)
             if ALIGNED:
-                tl.store(whole_vectors(kept + starts, VECTOR), words, inside & is_kept)
+                tl.store(whole_vectors(kept + starts, VECTOR), words, (starts < kept_end)[:, None])
                 pair_at = at(signs, tl.uint32) + ((first + starts) >> 1)
                 pairs = tl.load(whole_vectors(pair_at, VECTOR // 2), inside, 0)
                 bits = tl.reshape(tl.join(pairs, pairs >> 16), [LANES, VECTOR])
                 bests = tl.where(starts < end, tl.maximum(bests, tl.max(numbers, 1)), bests)
             else:
-                tl.store(kept + starts[:, None] + tl.arange(0, VECTOR)[None, :], words, inside & is_kept)
+                each = starts[:, None] + tl.arange(0, VECTOR)[None, :]
+                tl.store(kept + each, words, each < kept_end)
                 bits = finalize(salts).to(tl.uint32)
                 bests = tl.maximum(bests, tl.max(tl.where(inside, numbers, float("-inf")), 1))
             if KIND == _LOOKED_UP:  # the word 0 is not the number 0 in every type
@@ -224,7 +226,7 @@ def fingerprint_rows(
             start += LANES * VECTOR
 
         bests = tl.where(bad > 0, float("nan"), bests)
-        tl.store(at(maxima, tl.float32) + (row * parts + nth) * LANES + lanes, bests, maxima != 0)
+        tl.store(at(maxima, tl.float32) + (row * parts + nth) * LANES + lanes, bests, lanes < maxima_end)
         total, count, unit = tl.sum(hashes, 0), tl.sum(bad, 0), tl.max(peaks, 0)
         peak, per_unit = tl.div_rn(unit, scale), 1.0 / tl.where(unit == 0, 1.0, unit)
         norm = tl.sqrt(tl.sum(tl.sum(squares, 1), 0)) * per_unit

@@ -3,12 +3,14 @@
 Each lane of a program takes one vector of a row at a time: up to 8 neighbouring elements, in at most 16 bytes. With
 `ALIGNED`, a vector is one load and costs no division. The host decides that, in `layout_of`.
 
-Loops are `while` loops, because Triton 3.6's interpreter cannot take a `range` of tensors under numpy 2.4.
+Two habits keep Triton's interpreter working: loops are `while` loops, as 3.6's cannot take a `range` of tensors under
+numpy 2.4, and a vector's mask is never made from a scalar's, which 3.9's mistakes for an integer.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
 import inspect
+import re
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +21,10 @@ import triton.language as tl
 from tapreport.tap.format import hashing
 
 from tapreport.tap.kernels import descs
+
+_OLDEST_TRITON = 3, 4  # which comes with torch 2.8
+if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST_TRITON:
+    raise ImportError("they need Triton {}.{} or later, and this is {}".format(*_OLDEST_TRITON, triton.__version__))
 
 PART = 16384  # the elements that one program takes of a wide row
 LANES = 128
