@@ -72,10 +72,10 @@ def _select(logits: Tensor, maxima: Tensor, ids: Tensor, values: Tensor) -> None
     select_best[(len(logits),)](
         *(logits.data_ptr(), logits.stride(0), logits.shape[1], logits.stride(1)),
         *(maxima.data_ptr(), maxima.shape[1] * LANES, ids.data_ptr(), values.data_ptr(), count),
+        KEY_BITS[logits.dtype],
         **constants(logits.dtype),
-        BITS=KEY_BITS[logits.dtype],
         MOST=8 if count <= 8 else 64,
-        num_warps=8,
+        num_warps=16,
     )
 
 
@@ -119,17 +119,17 @@ def find_maxima(
 
 
 @triton.jit
-def _keys(numbers, there, BITS: tl.constexpr):
+def _keys(numbers, there, key_bits):
     """Unsigned integers in the numbers' order, with NaN at the top as in torch, and 0 for what is not `there`."""
     bits = numbers.to(tl.int32, bitcast=True)
     ordered = tl.where(numbers != numbers, -1, bits ^ ((bits >> 31) | -0x80000000))
-    return tl.where(there, ordered.to(tl.uint32, bitcast=True) >> (32 - BITS), 0)
+    return tl.where(there, ordered.to(tl.uint32, bitcast=True) >> (32 - key_bits).to(tl.uint32), 0)
 
 
 @triton.jit
-def _keep_best(keys, items, scratch, BITS: tl.constexpr, MOST: tl.constexpr):
+def _keep_best(keys, items, scratch, key_bits, MOST: tl.constexpr):
     """The `MOST` items with the highest keys, in no order. A binary search finds the lowest of those keys."""
-    lowest, bit = tl.full([], 0, tl.uint32), tl.full([], 1 << (BITS - 1), tl.uint32)
+    lowest, bit = tl.full([], 0, tl.uint32), tl.full([], 1, tl.uint32) << (key_bits - 1).to(tl.uint32)
     while bit != 0:
         lowest = tl.where(tl.sum((keys >= (lowest | bit)).to(tl.int32), 0) >= MOST, lowest | bit, lowest)
         bit >>= 1
@@ -153,27 +153,27 @@ def select_best(
     ids: tl.int64,
     values: tl.int64,
     count: tl.int32,
+    key_bits: tl.int32,
     WORD: tl.constexpr,
     KIND: tl.constexpr,
     VECTOR: tl.constexpr,
-    BITS: tl.constexpr,
     MOST: tl.constexpr,
 ):
     """It overwrites the row's maxima, which are its scratch memory."""
     row, every = tl.program_id(0).to(tl.int64), tl.arange(0, _MOST_GROUPS)
     base, scratch = at(address, WORD) + row * row_stride, at(maxima, tl.int32) + row * groups
     bests = tl.load(scratch + every, every < groups, 0).to(tl.float32, bitcast=True)
-    chosen = _keep_best(_keys(bests, every < groups, BITS), every, scratch, BITS, MOST)
+    chosen = _keep_best(_keys(bests, every < groups, key_bits), every, scratch, key_bits, MOST)
 
     nth = tl.arange(0, _GROUP)
     starts = chosen // _LANES * _PART + chosen % _LANES * VECTOR
     tokens = starts[:, None] + (nth // VECTOR * (_LANES * VECTOR) + nth % VECTOR)[None, :]
     tokens = tl.reshape(tokens, [MOST * _GROUP])
-    keys = _keys(_load_each(base, tokens, width, stride, 0, KIND), tokens < width, BITS)
-    tokens = _keep_best(keys, tokens, scratch, BITS, MOST)
+    keys = _keys(_load_each(base, tokens, width, stride, 0, KIND), tokens < width, key_bits)
+    tokens = _keep_best(keys, tokens, scratch, key_bits, MOST)
 
     numbers = _load_each(base, tokens, width, stride, 0, KIND)
-    keys = _keys(numbers, tokens < width, BITS)
+    keys = _keys(numbers, tokens < width, key_bits)
     is_tied = (keys[None, :] == keys[:, None]) & (tokens[None, :] < tokens[:, None])
     ranks = tl.sum(((keys[None, :] > keys[:, None]) | is_tied).to(tl.int32), 1)
     tl.store(at(ids, tl.int64) + row * count + ranks, tokens, ranks < count)
