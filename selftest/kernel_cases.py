@@ -84,7 +84,9 @@ def caches(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
         stored = _contents(dtype, 2, 3 * heads * 2 * size).view(2, 3, heads, 2, size)
         view = _view(stored, lambda tensor: tensor.transpose(2, 3))
         slots = [[5, 6, -1], [2, 0, 3]]
-        yield Case(f"some cells of {name} {dtype}", partial(read_caches, view, slots, [0, 2, 5] if is_slow else [5, 0, 2, 3]))
+        yield Case(
+            f"some cells of {name} {dtype}", partial(read_caches, view, slots, [0, 2, 5] if is_slow else [5, 0, 2, 3])
+        )
         if not (is_slow and name == "wide"):
             yield Case(f"{name} {dtype}", partial(read_caches, view, slots, None))
 
@@ -95,7 +97,9 @@ def logits(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
     for width in widths:
         stored = 3 * torch.randn(3, -(-width // 8) * 8, generator=torch.Generator().manual_seed(width))
         stored[1, : max(width - 5, 1)], stored[2] = -torch.inf, stored[2].round() - 40
-        view = _view(stored[: 2 if is_slow and width == _WIDE else 3].to(dtype), itemgetter((slice(None), slice(width))))
+        view = _view(
+            stored[: 2 if is_slow and width == _WIDE else 3].to(dtype), itemgetter((slice(None), slice(width)))
+        )
         yield Case(f"{width} logits in {dtype}", partial(read_logits, view))
 
 
@@ -146,7 +150,9 @@ def read_caches(
     table, index = DescTable(layers, descs), torch.tensor(slots, device=device)
     chosen = None if cells is None else torch.tensor(cells, device=device)
     outputs = output_buffers(device, list(range(entries)), 0, STATES, 2 * entries * row_bytes)
-    hashes, sums = (torch.full((8 + 2 * entries,), int(cells is None), dtype=torch.int32, device=device) for _ in range(2))
+    hashes, sums = (
+        torch.full((8 + 2 * entries,), int(cells is None), dtype=torch.int32, device=device) for _ in range(2)
+    )
     kernels.fingerprint_cache(table, index, outputs, STATES, entries, chosen)
     kernels.hash_cache(table, index, hashes.view(torch.uint8), 16, 2, chosen)
     found = written(outputs) | {"the ledger's hashes": Figures(hashes.cpu().numpy())}

@@ -1,5 +1,6 @@
 """Holds a device's kernels to the plain torch ones, which run on the host."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -70,7 +71,9 @@ def _check(backend: str, kernels: Kernels, device: torch.device, is_slow: bool) 
 
 def difference(case: Case, kernels: Kernels, device: torch.device) -> str | None:
     """What the kernels got wrong, if anything."""
-    found, expected = case.run(kernels, device), case.run(cast(Kernels, plain), _HOST)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's numpy meets the NaNs that are planted
+        found, expected = case.run(kernels, device), case.run(cast(Kernels, plain), _HOST)
     wrong = [
         f"{name} ({int((~close).sum())} of {close.size})"
         for name, own in expected.items()

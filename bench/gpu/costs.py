@@ -43,9 +43,10 @@ class _Work(NamedTuple):
 def cost_of(launch: Launch) -> Cost:
     """For a decode step, in which every program has a row to take."""
     compiled, arguments = launch.compiled, launch.arguments
-    work, counted = _work(compiled.name, launch.grid, arguments), count_instructions(compiled.asm["cubin"])
-    if counted.spills or counted.loops != work.loops:
-        raise RuntimeError(f"{compiled.name} spills registers, or has other loops than this model knows: {counted}")
+    work = _work(compiled.name, launch.grid, arguments)
+    counted = count_instructions(compiled.asm["cubin"], work.loops)
+    if counted.spills:
+        raise RuntimeError(f"{compiled.name} spills registers, which this model leaves out")
     threads = [counted.once + turns * counted.per_turn for turns in work.turns]
     size = _SECTOR if work.is_strided else arguments["WORD"].primitive_bitwidth // 8 if "WORD" in arguments else 4
     elements, instructions = work.rows * work.width, launch.grid[0] * sum(threads) * 32 * compiled.metadata.num_warps

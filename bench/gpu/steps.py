@@ -86,4 +86,6 @@ class StepCosts:
 
 
 def _shares(result: object, tensor: torch.Tensor) -> bool:
-    return isinstance(result, torch.Tensor) and result.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+    return (
+        isinstance(result, torch.Tensor) and result.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+    )

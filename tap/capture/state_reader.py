@@ -37,7 +37,9 @@ class StateReader:
         self._specs = {group: spec for group, (spec, _) in groups.items()}
         named = [(row, *item) for row, (_, views) in enumerate(groups.values()) for item in views.items()]
         layers = [CacheLayer(name, view, column, row) for column, (row, name, view) in enumerate(named)]
-        samples = [CacheLayer(None, _sample(each.view), len(layers) + each.hash_column, each.index_row) for each in layers]
+        samples = [
+            CacheLayer(None, _sample(each.view), len(layers) + each.hash_column, each.index_row) for each in layers
+        ]
         self.whole, self.samples = buffer.describe_caches(layers), buffer.describe_caches(samples)
         self._sizes = np.array([desc.width * table.dtype.itemsize for table in self.whole for desc in table.descs])
         # What each request's last step read whole after its forward pass.
@@ -86,7 +88,10 @@ class StateReader:
         entries, layers = np.divmod(np.flatnonzero(was_read), len(self._sizes))
         if hits:
             firsts, every = np.flatnonzero(is_hit) * self._states, np.arange(len(self._sizes))
-            layers, entries = np.append(layers, np.tile(every, len(firsts))), np.append(entries, firsts.repeat(len(every)))
+            layers, entries = (
+                np.append(layers, np.tile(every, len(firsts))),
+                np.append(entries, firsts.repeat(len(every))),
+            )
         count = self._affordable(layers)
         return layers[:count], entries[:count]
 
@@ -95,7 +100,9 @@ class StateReader:
         entries = np.flatnonzero(np.arange(self._states) < np.maximum(batch.num_logits, 1)[:, None])
         cells = len(entries) * len(self._sizes)
         first = self._next_layer * len(entries) + min(self._next_entry, len(entries) - 1)
-        layers, nth = np.divmod((first + np.arange(min(cells, self._room // self._sizes.min() + 1))) % cells, len(entries))
+        layers, nth = np.divmod(
+            (first + np.arange(min(cells, self._room // self._sizes.min() + 1))) % cells, len(entries)
+        )
         count = self._affordable(layers)
         self._next_layer, self._next_entry = divmod((first + count) % cells, len(entries))
         return layers[:count], entries[nth[:count]]

@@ -123,7 +123,9 @@ class StepBuffer:
             self._plan, self._step_tokens = plan, int(plan.row_map[0, TOKENS])
         self._step_rows, self._step_candidates = len(selection.rows), len(selection.dump_candidates)
         self.numbers.clear()
-        slot, fingerprints = self.numbers.claim((len(selection.rows), len(self._checkpoints), PACKED_WORDS), torch.int64)
+        slot, fingerprints = self.numbers.claim(
+            (len(selection.rows), len(self._checkpoints), PACKED_WORDS), torch.int64
+        )
         self._clear(fingerprints)
         return slot
 
@@ -267,7 +269,9 @@ class StepBuffer:
                 launch(table, nowhere, self.numbers.buffer, 0, max(s.hash_column for s in table.descs) + 1)
         for dtype in dtypes | {row.dtype for row in self._rows.values()} - {table.dtype for table in tables}:
             for tensor in examples(dtype, self._device):
-                self._kernels.fingerprint_tensor(tensor, TensorDesc(*geometry_of_matrix(tensor)), self._outputs, TOKENS, 1)
+                self._kernels.fingerprint_tensor(
+                    tensor, TensorDesc(*geometry_of_matrix(tensor)), self._outputs, TOKENS, 1
+                )
                 if dtype in dtypes:
                     self._warm_up_logits(tensor)
 

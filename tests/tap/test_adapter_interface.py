@@ -194,7 +194,7 @@ def no_compilers(monkeypatch):
 
 
 def test_without_triton_a_gpu_is_refused_and_not_made_to_wait(tap, no_compilers):
-    with pytest.raises(NoKernelsError, match=r"Triton cannot be imported.*wait for the device"):
+    with pytest.raises(NoKernelsError, match=r"Triton kernels cannot be imported.*wait for the device"):
         Recorder(Settings(folder=tap), header(), Limits(1, 1), torch.device("cuda"), logging.getLogger("engine"))
     assert kernels.kernels_for("cuda", may_wait=True).BACKEND == "torch"
 

@@ -11,11 +11,13 @@ from tapreport.tap.kernels.descs import DescTable, TensorDesc, values_of
 from .rows import (
     LANES,
     PART,
+    advance_salts,
     at,
     constants,
     decode,
     desc_at,
     finalize,
+    first_salts,
     indexed_row,
     kernel,
     layout_of,
@@ -100,10 +102,11 @@ def reduce_rows(
     end = tl.minimum(start + part, width)
     ends = tl.where((row >= 0) & (row < rows), end, 0)
     totals = tl.zeros([_LANES], tl.float32 if IS_SUM else tl.uint32)
+    firsts = first_salts(first + start + lanes % ROW_LANES * VECTOR)
     while start < end:
         starts = start + lanes % ROW_LANES * VECTOR
         words, inside = load(base, starts, ends, (inner, reciprocal, outer_stride, inner_stride), VECTOR, ALIGNED)
-        salts = salts_of(first + starts, VECTOR)
+        salts, firsts = salts_of(firsts, VECTOR), advance_salts(firsts, ROW_LANES * VECTOR)
         if IS_SUM:
             numbers = decode(words, values, KIND)
             totals += sum_inside(tl.where((finalize(salts).to(tl.int32) & 1) == 0, numbers, -numbers), inside)

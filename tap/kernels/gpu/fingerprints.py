@@ -18,11 +18,13 @@ from .rows import (
     LANES,
     PART,
     SIGNED_ELEMENTS,
+    advance_salts,
     at,
     constants,
     decode,
     desc_at,
     finalize,
+    first_salts,
     indexed_row,
     kernel,
     layout_of,
@@ -34,7 +36,7 @@ from .rows import (
 )
 
 MOST_PARTS = 64
-_NARROW = 512  # up to this width, one warp takes a cache row
+_NARROW = 4096  # up to this width, one warp takes a cache row
 # A part's 32-bit words: its hash and its record's address, two each, then its count, peak and norm, and its sums.
 _PARTIAL_WORDS = 8 + fingerprints.SUMS
 
@@ -101,20 +103,86 @@ def _signs(device: torch.device) -> Tensor:
 
 
 @triton.jit
-def _halves(x):
-    return tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+def _add_negated(sums, numbers, signs, VECTOR: tl.constexpr):
+    """Adds to each of [sums, lanes] the numbers that it negates.
+
+    One element at a time keeps a lane's sums in 16 registers. The compiler folds the sum that picks the element.
+    """
+    bits, elements = numbers.to(tl.int32, bitcast=True), tl.arange(0, VECTOR)[None, :]
+    for element in tl.static_range(VECTOR):
+        number = tl.sum(tl.where(elements == element, bits, 0), 1).to(tl.float32, bitcast=True)
+        sign = tl.sum(tl.where(elements == element, signs, 0), 1)
+        sums = tl.where((sign[None, :] & (1 << tl.arange(0, _SUMS))[:, None]) != 0, sums + number[None, :], sums)
+    return sums
 
 
 @triton.jit
-def _add_negated(sums, numbers, signs):
-    """Adds to sum `j` each number that it negates. One element at a time, which keeps a lane's sums in 16 registers."""
-    if numbers.shape[1] == 1:
-        number, sign = tl.reshape(numbers, [1, numbers.shape[0]]), tl.reshape(signs, [1, signs.shape[0]])
-        sums = tl.where((sign & (1 << tl.arange(0, _SUMS))[:, None]) != 0, sums + number, sums)
-    else:
-        (even, odd), (even_signs, odd_signs) = _halves(numbers), _halves(signs)
-        sums = _add_negated(_add_negated(sums, even, even_signs), odd, odd_signs)
-    return sums
+def _read(
+    row,
+    extras,
+    KIND: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    LANES: tl.constexpr,
+    AGAIN: tl.constexpr,
+):
+    """One pass over a part: its hash or its non-finite count, its peak, and its norm and sums in units of that.
+
+    The first pass also keeps the vector and the maxima, and its sketch is right for finite numbers of a usual size.
+    Reading `AGAIN` sets non-finite numbers aside, and scales the others.
+    """
+    base, start, end, strides, first, values, signs = row
+    lanes = tl.arange(0, LANES)
+    firsts, tally = first_salts(first + start + lanes * VECTOR), tl.zeros([LANES], tl.int32 if AGAIN else tl.uint64)
+    peaks, bests = tl.zeros([LANES], tl.float32), tl.full([LANES], float("-inf"), tl.float32)
+    squares, totals = tl.zeros([LANES, VECTOR], tl.float32), tl.zeros([LANES], tl.float32)
+    negated = tl.zeros([_SUMS, LANES], tl.float32)
+    while start < end:
+        starts = start + lanes * VECTOR
+        words, inside = load(base, starts, end, strides, VECTOR, ALIGNED)
+        numbers = decode(words, values, KIND)
+        salts, firsts = salts_of(firsts, VECTOR), advance_salts(firsts, LANES * VECTOR)
+        if KIND == _LOOKED_UP:  # the word 0 is not the number 0 in every type
+            numbers = tl.where(inside, numbers, 0.0)
+        if ALIGNED:
+            pairs = tl.load(whole_vectors(at(signs, tl.uint32) + ((first + starts) >> 1), VECTOR // 2), inside, 0)
+            bits = tl.reshape(tl.join(pairs, pairs >> 16), [LANES, VECTOR])
+        else:
+            bits = finalize(salts).to(tl.uint32)
+        if AGAIN:
+            scale, excused = extras
+            is_finite = tl.abs(numbers) < float("inf")
+            tally += tl.sum(tl.where(is_finite | (numbers == excused), 0, 1), 1)
+            numbers = tl.where(is_finite, numbers * scale, 0.0)
+        else:
+            kept, kept_end = extras[0], extras[1]
+            tally += sum_inside(finalize(words.to(tl.uint64) + salts), inside)
+            if ALIGNED:
+                tl.store(whole_vectors(kept + starts, VECTOR), words, (starts < kept_end)[:, None])
+                bests = tl.where(starts < end, tl.maximum(bests, tl.max(numbers, 1)), bests)
+            else:
+                each = starts[:, None] + tl.arange(0, VECTOR)[None, :]
+                tl.store(kept + each, words, each < kept_end)
+                bests = tl.maximum(bests, tl.max(tl.where(inside, numbers, float("-inf")), 1))
+        peaks = tl.maximum(peaks, tl.max(tl.abs(numbers), 1))
+        squares = tl.fma(numbers, numbers, squares)
+        totals += tl.sum(numbers, 1)
+        negated = _add_negated(negated, numbers, bits, VECTOR)
+        start += LANES * VECTOR
+
+    by_lane, peak = tl.sum(squares, 1), tl.max(peaks, 0)
+    if not AGAIN:
+        tl.store(extras[2] + lanes, tl.where(by_lane != by_lane, float("nan"), bests), lanes < extras[3])
+    sums = tl.sum(totals[None, :] - 2 * negated, 1)
+    per_peak = 1.0 / tl.where(peak == 0, 1.0, peak)
+    return tl.sum(tally, 0), peak, tl.sqrt(tl.sum(by_lane, 0)) * per_peak, sums * per_peak
+
+
+@triton.jit
+def _scale_for(peak):
+    """An infinite peak says nothing about the finite numbers."""
+    is_high, is_low = (peak > _HIGH) & (peak < float("inf")), (peak < _LOW) & (peak > 0)
+    return tl.where(is_high, _SCALE_DOWN, tl.where(is_low, _SCALE_UP, 1.0))
 
 
 @triton.jit
@@ -183,55 +251,29 @@ def fingerprint_rows(
     partial = partials + (program.to(tl.int64) * parts + nth) * (4 * _WORDS_OF_PARTIAL)
     tl.store(at(partial, tl.int64) + 1, tl.where(is_taken, record, 0), parts > 1)
 
-    held, slot = tl.load(head + _HELD), tl.load(head + (_HEAD + place) * 4 + _HELD, is_mapped, -1)
-    is_kept = (slot >= 0) & ((held_at + width.to(tl.int64) * (WORD.primitive_bitwidth // 8)) * held <= room)
-    kept = at(vectors + held_at * held, WORD) + slot * width
-    base = row_start(address, row, block_size, block_stride, row_stride, WORD)
-    strides, end = (inner, reciprocal, outer_stride, inner_stride), tl.minimum((nth + 1) * part, width)
-    kept_end, maxima_end = tl.where(is_kept, end, 0), tl.where(maxima != 0, LANES, 0)
-    lanes, excused = tl.arange(0, LANES), tl.where(masked != 0, float("-inf"), 0.0)
+    if is_taken:
+        held, slot = tl.load(head + _HELD), tl.load(head + (_HEAD + place) * 4 + _HELD)
+        is_kept = (slot >= 0) & ((held_at + width.to(tl.int64) * (WORD.primitive_bitwidth // 8)) * held <= room)
+        base, end = (
+            row_start(address, row, block_size, block_stride, row_stride, WORD),
+            tl.minimum((nth + 1) * part, width),
+        )
+        own = base, nth * part, end, (inner, reciprocal, outer_stride, inner_stride), first, values, signs
+        kept, own_maxima = (
+            at(vectors + held_at * held, WORD) + slot * width,
+            at(maxima, tl.float32) + (row * parts + nth) * LANES,
+        )
+        extras = kept, tl.where(is_kept, end, 0), own_maxima, tl.where(maxima != 0, LANES, 0)
+        total, peak, norm, sums = _read(own, extras, KIND, VECTOR, ALIGNED, LANES, False)
 
-    scale, wanted = tl.full([], 0.0, tl.float32), is_taken.to(tl.float32)
-    while scale != wanted:
-        scale = wanted
-        hashes, bad = tl.zeros([LANES], tl.uint64), tl.zeros([LANES], tl.int32)
-        peaks, bests = tl.zeros([LANES], tl.float32), tl.full([LANES], float("-inf"), tl.float32)
-        squares, totals = tl.zeros([LANES, VECTOR], tl.float32), tl.zeros([LANES], tl.float32)
-        negated, start = tl.zeros([_SUMS, LANES], tl.float32), nth * part
-        while start < end:
-            starts = start + lanes * VECTOR
-            words, inside = load(base, starts, end, strides, VECTOR, ALIGNED)
-            salts, numbers = salts_of(first + starts, VECTOR), decode(words, values, KIND)
-            if ALIGNED:
-                tl.store(whole_vectors(kept + starts, VECTOR), words, (starts < kept_end)[:, None])
-                pair_at = at(signs, tl.uint32) + ((first + starts) >> 1)
-                pairs = tl.load(whole_vectors(pair_at, VECTOR // 2), inside, 0)
-                bits = tl.reshape(tl.join(pairs, pairs >> 16), [LANES, VECTOR])
-                bests = tl.where(starts < end, tl.maximum(bests, tl.max(numbers, 1)), bests)
-            else:
-                each = starts[:, None] + tl.arange(0, VECTOR)[None, :]
-                tl.store(kept + each, words, each < kept_end)
-                bits = finalize(salts).to(tl.uint32)
-                bests = tl.maximum(bests, tl.max(tl.where(inside, numbers, float("-inf")), 1))
-            if KIND == _LOOKED_UP:  # the word 0 is not the number 0 in every type
-                numbers = tl.where(inside, numbers, 0.0)
-            hashes += sum_inside(finalize(words.to(tl.uint64) + salts), inside)
-            is_finite = tl.abs(numbers) < float("inf")
-            bad += tl.sum(tl.where(is_finite | (numbers == excused), 0, 1), 1)
-            numbers = tl.where(is_finite, numbers * scale, 0.0)
-            peaks = tl.maximum(peaks, tl.max(tl.abs(numbers), 1))
-            squares = tl.fma(numbers, numbers, squares)
-            totals += tl.sum(numbers, 1)
-            negated = _add_negated(negated, numbers, bits)
-            start += LANES * VECTOR
-
-        bests = tl.where(bad > 0, float("nan"), bests)
-        tl.store(at(maxima, tl.float32) + (row * parts + nth) * LANES + lanes, bests, lanes < maxima_end)
-        total, count, unit = tl.sum(hashes, 0), tl.sum(bad, 0), tl.max(peaks, 0)
-        peak, per_unit = tl.div_rn(unit, scale), 1.0 / tl.where(unit == 0, 1.0, unit)
-        norm = tl.sqrt(tl.sum(tl.sum(squares, 1), 0)) * per_unit
-        sums = tl.sum(totals[None, :] - 2 * negated, 1) * per_unit
-        wanted = tl.where(peak > _HIGH, _SCALE_DOWN, tl.where((peak < _LOW) & (peak > 0), _SCALE_UP, 1.0))
+        count, excused = tl.full([], 0, tl.int32), tl.where(masked != 0, float("-inf"), 0.0)
+        wanted = _scale_for(peak)
+        scale = tl.where(norm < float("inf"), 1.0, 0.0)  # no scale will do for a NaN or an infinity
+        while scale != wanted:
+            scale = wanted
+            count, peak, norm, sums = _read(own, (scale, excused), KIND, VECTOR, ALIGNED, LANES, True)
+            peak = tl.div_rn(peak, scale)
+            wanted = _scale_for(peak)
         if parts == 1:
             _store_record(record, total, count, peak, norm, sums)
         else:

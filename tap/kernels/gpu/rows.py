@@ -47,7 +47,7 @@ class RowLayout(NamedTuple):
     row_stride: int
     width: int
     inner: int
-    reciprocal: int  # 2**32 over the vectors in `inner`, rounded up, or 0 for a row in one piece
+    reciprocal: int  # 2**32 over `inner`, rounded up, or 0 for a row in one piece
     outer_stride: int
     inner_stride: int
     first: int
@@ -68,13 +68,14 @@ def layout_of(desc: descs.TensorDesc, dtype: torch.dtype, addresses: int = 0) ->
     vector, width, inner, outer_stride = vector_length(dtype), desc.width, desc.inner, desc.outer_stride
     if desc.outer == 1 or outer_stride == inner * desc.inner_stride:
         inner, outer_stride = width, 0
-    reciprocal = -(-(vector << 32) // inner) if inner < width else 0
+    reciprocal = -(-(1 << 32) // inner) if inner < width else 0
     aligned = (
         desc.inner_stride == 1
         and not (addresses | desc.address | desc.held_at) % (vector * dtype.itemsize)
         and not (desc.block_stride | desc.row_stride | outer_stride | inner | desc.first) % vector
         and desc.first + width <= SIGNED_ELEMENTS
-        and (not reciprocal or width * inner < vector * vector << 32)  # or else the reciprocal is not exact
+        and (not reciprocal or width * inner < 1 << 32)  # or else the reciprocal is not exact
+        and desc.outer * outer_stride + width < 1 << 31
     )
     shape = desc.rows, desc.block_size, desc.block_stride, desc.row_stride, width, inner
     return RowLayout(*shape, reciprocal, outer_stride, desc.inner_stride, desc.first), aligned
@@ -99,10 +100,21 @@ def finalize(x):
 
 
 @triton.jit
-def salts_of(starts, VECTOR: tl.constexpr):
-    """[lanes, VECTOR], for the vectors that start at these elements of the unsharded row."""
-    own = tl.arange(1, VECTOR + 1).to(tl.uint64) * _GAMMA
-    return (starts.to(tl.uint32).to(tl.uint64) * _GAMMA)[:, None] + own[None, :]
+def first_salts(starts):
+    """For the vectors that start at these elements of the unsharded row."""
+    return starts.to(tl.uint32).to(tl.uint64) * _GAMMA
+
+
+@triton.jit
+def advance_salts(firsts, ELEMENTS: tl.constexpr):
+    """Adding is cheaper than multiplying anew."""
+    return firsts + tl.full([], ELEMENTS, tl.uint64) * _GAMMA
+
+
+@triton.jit
+def salts_of(firsts, VECTOR: tl.constexpr):
+    """[lanes] to [lanes, VECTOR]."""
+    return firsts[:, None] + (tl.arange(1, VECTOR + 1).to(tl.uint64) * _GAMMA)[None, :]
 
 
 @triton.jit
@@ -131,7 +143,9 @@ def indexed_row(desc, index, entries, entry, wanted):
 def row_start(address, row, block_size, block_stride, row_stride, WORD: tl.constexpr):
     row, block_size = row.to(tl.uint32), block_size.to(tl.uint32)
     block = row // block_size
-    return at(address, WORD) + (block.to(tl.int64) * block_stride + (row - block * block_size).to(tl.int64) * row_stride)
+    return at(address, WORD) + (
+        block.to(tl.int64) * block_stride + (row - block * block_size).to(tl.int64) * row_stride
+    )
 
 
 @triton.jit
@@ -146,8 +160,8 @@ def load(base, starts, end, strides, VECTOR: tl.constexpr, ALIGNED: tl.constexpr
     """The [lanes, VECTOR] words from each of `starts` on, with 0 from element `end` on, and which lie before it."""
     inner, reciprocal, outer_stride, inner_stride = strides
     if ALIGNED:
-        piece = ((starts.to(tl.uint32) // VECTOR).to(tl.int64) * reciprocal) >> 32
-        pointers = whole_vectors(base + (piece * (outer_stride - inner) + starts), VECTOR)
+        piece = tl.umulhi(starts.to(tl.uint32), reciprocal.to(tl.uint32)).to(tl.int32)
+        pointers = whole_vectors(base + (piece * (outer_stride.to(tl.int32) - inner) + starts), VECTOR)
         inside = (starts < end)[:, None]
     else:
         own = tl.arange(0, VECTOR)[None, :]

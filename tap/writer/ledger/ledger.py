@@ -85,7 +85,9 @@ class Ledger:
             spans += self._spans[group].loaded(rows, read[0].array(data), read[1].array(data), prefix_keys)
         for group, (first_slot, null_sums) in inputs.null_sums.items():
             events += self._kv_blocks[group].check_null_block(first_slot, null_sums.array(data), step.step, counts)
-        for group, before, after in state_hashes(step, batch, inputs, data, {g: self._columns[g] for g in self._states}):
+        for group, before, after in state_hashes(
+            step, batch, inputs, data, {g: self._columns[g] for g in self._states}
+        ):
             states = self._states[group]
             events += states.check(step, batch, before, counts)
             for req, earlier in hits.items():

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tapreport.hooks.common import op
 from tapreport.tap.format.codec import decode_step
-from tapreport.tap.format.fingerprints import RAW
+from tapreport.tap.format.fingerprints import PACKED
 from tapreport.tap.format.records import Checkpoint, NewRequest
 from tapreport.tap.kernels import cpu, plain
 from tapreport.tap.recorder import Limits, Recorder
@@ -143,7 +143,7 @@ def test_a_replay_records_each_step_s_own_rows(capture, tap, monkeypatch):
     for step, given in zip(steps, inputs, strict=True):
         dump = torch.load(tap / step.dump, weights_only=True)
         for column, vectors in enumerate((model[0](given)[step.rows], model(given)[step.rows])):
-            expected = plain.fingerprint(vectors).numpy().view(RAW)["hash"][:, 0]
+            expected = plain.fingerprint(vectors).numpy().view(PACKED)["hash"][:, 0]
             assert step.fingerprints.hashes[:, column].tolist() == expected.tolist()
             assert torch.equal(dump["cps"][NAMES[column]], vectors)
     # missing, not repeated

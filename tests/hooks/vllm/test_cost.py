@@ -40,7 +40,7 @@ def test_nothing_on_a_step_s_path_waits_for_the_device(record, tap, report, mode
     requests = [Request(name, [5, 6] * 20, {"max_tokens": n}) for name, n in (("a", 6), ("b", 3), ("tapdump", 3))]
     ((ops, waits),) = metered(record, model, requests, "deep", [9], engine=engine)
     assert waits == []
-    assert ops.keys() >= {"fingerprint_tensor", "fingerprint_cache", "hash_cache", "aten.topk.values"}
+    assert ops.keys() >= {"fingerprint_tensor", "fingerprint_cache", "hash_cache", "top_logits"}
     assert report(tap).code == 0
 
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tapreport.tap.format.codec import decode_step
-from tapreport.tap.format.fingerprints import RAW, pack
+from tapreport.tap.format.fingerprints import PACKED, pack
 from tapreport.tap.kernels.whole_tensor import fingerprint
 from tapreport.tap.noise.distance import Distances
-from tapreport.tap.writer.fingerprints import RawFingerprints
+from tapreport.tap.writer.fingerprints import PackedFingerprints
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32, torch.int64, torch.uint8]
 
@@ -19,7 +19,7 @@ def distance(good, bad):
 
 def fingerprints(rows, **options):
     """Through the stored form and back, as one checkpoint."""
-    stored = RawFingerprints(fingerprint(rows, **options).numpy().view(RAW)).to_json()
+    stored = PackedFingerprints(fingerprint(rows, **options).numpy().view(PACKED)).to_json()
     batch = {"reqs": ["r"], "counts": [len(rows)], "prefill": [True], "slots": [], "finished": [], "admitted": []}
     batch |= {name: [0] for name in ("host_computed", "device_computed", "seq_lens")}
     batch |= {name: list(range(len(rows))) for name in ("tokens", "positions", "rows")}
