@@ -7,6 +7,7 @@ import numpy as np
 from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage
 from tapreport.analyze.result.phrases import count, listed
+from tapreport.tap.format import roles
 from tapreport.tap.format.records import Step
 from tapreport.tap.format.types import Flags
 
@@ -20,9 +21,11 @@ class BlindSpotCheck(Check[Step]):
         self._steps = 0  # those with fingerprinted rows
         self._fired = np.zeros(len(self._order.checkpoints), np.int64)
         self._bare_rows = self._journal_steps = 0
+        self._states_take_turns = False
 
     def on_step(self, group: StepGroup[Step]) -> None:
         lead = group.first_rank
+        self._states_take_turns |= bool(lead.audit and lead.audit.counts.unread_state_elements)
         if lead.journal:
             self._journal_steps += bool(self.context.wanted(lead).any())
             self._bare_rows += int(lead.counts[self.context.wanted(lead) & (lead.journal.row_hashes == 0)].sum())
@@ -45,7 +48,9 @@ class BlindSpotCheck(Check[Step]):
             for uncovered in header.uncovered:
                 reasons[uncovered.why][uncovered.what] = None
         for checkpoint, fired in zip(self._order.checkpoints, self._fired.tolist(), strict=True):
-            if fired < self._steps:
+            if self._states_take_turns and checkpoint.role in (roles.STATE, roles.CONV):
+                reasons["taken in turn, as far as VLLM_TAP_AUDIT_MB allows"][checkpoint.name] = None
+            elif fired < self._steps:
                 reasons[f"not taken in {self._steps - fired:,} of {count(self._steps, 'step')}"][checkpoint.name] = None
         spots = [Coverage("checkpoints", False, reason=f"{listed(whats)}: {why}") for why, whats in reasons.items()]
         if self._bare_rows:

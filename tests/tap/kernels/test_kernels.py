@@ -30,18 +30,15 @@ def promised_alignments():
     if not gpu.IS_INTERPRETED:
         yield None
         return
-    from triton.runtime import interpreter
+    promises = []
 
-    promises, set_attr = [], interpreter._set_attr
-
-    def checked(pointers, values, name):
+    def checked(pointers, name, values):
         if name == "tt.divisibility":
             promises.append(values[-1])
-            assert not (pointers.handle.data[:, 0] % values[-1]).any()
-        return set_attr(pointers, values, name)
+            assert not (pointers.data[:, 0] % values[-1]).any()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter, "_set_attr", checked)
+        patch.setattr("triton.runtime.interpreter.TensorHandle.set_attr", checked)
         yield promises
 
 
