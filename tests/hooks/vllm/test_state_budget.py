@@ -13,12 +13,6 @@ DRAFTS = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min
 LAYERS = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 # A state takes 16 KB. Half of the budget is for states, which are read before and after the forward pass.
 THREE_STATES = {"VLLM_TAP_AUDIT_MB": str(3 * 16 * 4 / 1024)}
-NUDGE = """
-import torch
-layer = llm.llm_engine.vllm_config.compilation_config.static_forward_context["model.layers.1.linear_attn"]
-with torch.inference_mode():
-    layer.kv_cache[1].view(len(layer.kv_cache[1]), -1)[:, 1000] += 0.01
-"""
 
 
 def ask(name, prompt, tokens=12, after=0):
@@ -35,7 +29,7 @@ def unread_share(result):
     [("guard", {"dtype": "bfloat16"}), ("light", {"enable_prefix_caching": True, "speculative_config": DRAFTS})],
 )
 def test_healthy_states_are_clean_and_the_unread_share_is_given(record, tap, report, level, engine):
-    prompt = [5, 6, 7] * 50
+    prompt = [5, 6, 7] * 30
     requests = [ask("a", prompt), ask("twin", prompt), ask("other", range(9), 5), ask("late twin", prompt, after=5)]
     record("gdn", requests, level, env=THREE_STATES, engine=engine, config=LAYERS)
     result = report(tap)
@@ -67,7 +61,8 @@ def test_a_swapped_state_is_found_with_no_budget_at_all(record, tap, report):
 def test_one_changed_element_is_found_in_its_state_s_turn(record, tap, report):
     """Two requests have six states and six windows, so the turn comes within four steps."""
     requests, engine = [ask("a", range(9)), ask("b", range(20, 29))], {"async_scheduling": False}
-    record("gdn", requests, env=THREE_STATES, between=dict.fromkeys(range(3, 7), NUDGE), config=LAYERS, engine=engine)
+    nudges = [Fault("nudged_state", step=step, layer=1, index=1000, factor=1.01) for step in range(4, 8)]
+    record("gdn", requests, env=THREE_STATES, faults=nudges, config=LAYERS, engine=engine)
     faults = report(tap).faults
     assert {(each["kind"], each["checkpoint"], each["req"][0]) for each in faults} == {
         ("state_changed", "L1.state", req) for req in "ab"

@@ -95,6 +95,7 @@ class Churn:
 @pytest.mark.slow
 def test_memory_is_flat_and_the_budget_holds_with_its_faults_kept(tap, report):
     churn, memory, largest = Churn(tap), {}, 0
+    churn.recorder._buffer.numbers.host.bytes.fill(0)  # or its fixed size would pass for growth, page by page
     for step in range(1, STEPS + 1):
         if step in (FAULT_STEP, STEPS // 2):
             churn.cache[churn.live[0].block, 0] += 1
