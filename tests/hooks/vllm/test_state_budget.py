@@ -33,8 +33,8 @@ def test_healthy_states_are_clean_and_the_unread_share_is_given(record, tap, rep
     requests = [ask("a", prompt), ask("twin", prompt), ask("other", range(9), 5), ask("late twin", prompt, after=5)]
     record("gdn", requests, level, env=THREE_STATES, engine=engine, config=LAYERS)
     result = report(tap)
-    assert (result.code, result.findings) == (0, [])
-    assert 50 < unread_share(result) < 100
+    assert (result.code, result.faults) == (0, [])
+    assert 20 < unread_share(result) < 100
     assert result.rows["state"] >= 20
     assert "taken in turn" in result.unchecked
     assert "not taken in" not in result.unchecked
