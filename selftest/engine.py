@@ -1,4 +1,4 @@
-"""Serves the small decoder as vLLM would: fixed input buffers, a graph for each size of decode batch, and no host sync."""
+"""Serves the small decoder as vLLM would: with fixed input buffers, graphs for decode batches, and no host sync."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""Runs a part in a process of its own. One bad memory access ends all use of CUDA in a process, and a kernel may hang."""
+"""Runs a part in a process of its own. One bad memory access ends a process's use of CUDA, and a kernel may hang."""
 
 import multiprocessing
 import os
@@ -19,7 +19,7 @@ class PartDiedError(RuntimeError):
 
 
 def isolated(part: Callable[[], Iterable[T]], seconds: float) -> Iterator[T]:
-    """What the part yields, as it comes. Raises PartDiedError or TimeoutError. The caller must not have started CUDA."""
+    """What the part yields, as it comes. Raises PartDiedError or TimeoutError. CUDA must not have been started."""
     context = multiprocessing.get_context("fork")  # torch takes seconds to import again
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(part, receiver, sender))

@@ -107,7 +107,9 @@ def _run_part(name: str, part: Part, device: torch.device, folder: Path) -> Iter
 def _set_variables(folder: Path, interpret: bool) -> None:
     """In a part's process, before Triton is imported. What a compiler leaves behind goes with the folder."""
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
-    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
+    if not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):  # Triton loads libraries from its cache
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 def _wait_for_writers(folder: Path) -> None:

@@ -56,7 +56,7 @@ class RunningRequest:
 
 
 def schedule_traffic(suffix: str = "") -> Iterator[tuple[Schedule, list[RunningRequest]]]:
-    """Each step, with its requests as they are before it. A step prefills or decodes. `suffix` ends each request's id."""
+    """Each step, with its requests as they are before it. A step prefills or decodes. `suffix` ends each id."""
     free = list(range(SPARE_BLOCK - 1, 0, -1))
     live: list[RunningRequest] = []
     for step in count():

@@ -42,7 +42,7 @@ def _check_shape(runtime: Runtime, shape: ModelShape, batch: int, folder: Path, 
         return
     try:
         timing = _time_shape(runtime, shape, batch, folder, min((free - others) // 2, MOST_CACHE_BYTES))
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         yield Coverage(name, False, reason="too little memory is free")
@@ -100,7 +100,7 @@ def _copier(size: int, device: torch.device) -> Callable[[], None]:
 
 
 def _measure(runtime: Runtime, work: Callable[[], None], prepare: Callable[[], None]) -> list[tuple[float, float]]:
-    """The device's and the host's milliseconds. The device starts once all is queued, and so never waits for the host."""
+    """The device's and the host's milliseconds. The device starts once all is queued, so it never waits."""
     times: list[tuple[float, float]] = []
     busy, deadline = _FIRST_BUSY_SECONDS, time.monotonic() + _SAMPLING_SECONDS
     while len(times) < _SAMPLES and busy <= _LONGEST_BUSY_SECONDS and (len(times) < 3 or time.monotonic() < deadline):

@@ -34,7 +34,7 @@ def wheel(source):
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", source / "dist", source], check=True)
     (path,) = (source / "dist").iterdir()
     modules = {name for name in zipfile.ZipFile(path).namelist() if ".dist-info/" not in name}
-    files = (file for package in ("tap", "hooks", "analyze") for file in (ROOT / package).rglob("*.*"))
+    files = (file for package in ("tap", "hooks", "analyze", "selftest") for file in (ROOT / package).rglob("*.*"))
     sources = [file for file in files if "__pycache__" not in file.parts]
     assert {"tapreport/hooks/py.typed", "tapreport/analyze/render/page.html.j2"} <= modules
     assert modules == {f"tapreport/{file.relative_to(ROOT)}" for file in sources}  # and so nothing of the rig
