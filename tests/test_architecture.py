@@ -131,6 +131,8 @@ def test_each_folder_imports_only_what_it_may():
             {"analyze/reader/a": "from .dump import f", "analyze/reader/dump": "import torch"},
             "analyze/reader/a loads torch",
         ),
+        ({"selftest/a": "from fixtures import rig"}, "selftest/a imports fixtures/rig"),
+        ({"analyze/cli/a": "import tapreport.selftest.run"}, "analyze/cli/a imports selftest/run"),
         ({"tap/new": ""}, "tap/new is in no folder that has a rule"),
     ],
 )
