@@ -49,6 +49,15 @@ class QueuedCpu(CudaRuntime):
         return event
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As in the command's own processes. On tensors this small, threads only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     return QueuedCpu(monkeypatch)
