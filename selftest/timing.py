@@ -85,8 +85,9 @@ def _bytes_of_step(steps: DecodeSteps, shape: ModelShape, batch: int) -> int:
     row = shape.layers_per_group * shape.page_bytes // shape.block_size
     state = 2 * shape.conv_window[0] * shape.conv_window[1] + 4 * shape.state_elements
     states = 2 * shape.recurrent_groups * shape.layers_per_group * state  # before and after the forward pass
-    sweep = min(Settings().audit_bytes("cuda"), batch * CONTEXT * row)
-    return sweep + batch * (row + states + 2 * shape.hidden_size + (2 + 4) * shape.vocab_size)
+    budget = Settings().audit_bytes("cuda") // (2 if states else 1)  # cache rows and states share it
+    audited = min(budget, batch * CONTEXT * row) + min(budget, batch * states)
+    return audited + batch * (row + 2 * shape.hidden_size + (2 + 4) * shape.vocab_size)
 
 
 def _copier(size: int, device: torch.device) -> Callable[[], None]:

@@ -67,7 +67,7 @@ def test_it_passes_on_a_cpu_and_says_what_it_could_not_run(selftest, temporary):
     for level in ("guard", "light", "deep"):
         assert {f"{level}: {name}" for name in ("logits", "warm-up", "healthy run", "planted faults")} <= ran
         assert "CPU" in reasons[f"{level}: host syncs"]
-    assert any(name.startswith("kernels: ") for name in ran)
+    assert {"kernels: numba: fingerprints", "kernels: interpreted triton: fingerprints"} <= ran
     assert sum(name.startswith("timing: ") for name in (*ran, *reasons)) == 9
     assert all(reasons.values())
     timing = result["timings"][0]
@@ -80,6 +80,7 @@ def test_it_passes_on_a_cpu_and_says_what_it_could_not_run(selftest, temporary):
 
 def test_a_kernel_that_is_broken_on_purpose_is_a_fault(selftest):
     broken = """
+import sys; sys.modules["triton"] = None  # its interpreter is slow
 from tapreport.tap.kernels import Kernels, cpu
 for name in (name for name in vars(Kernels) if not name.startswith("_") and callable(getattr(cpu, name))):
     setattr(cpu, name, lambda *args, **kwargs: None)
