@@ -42,7 +42,7 @@ def _check_shape(runtime: Runtime, shape: ModelShape, batch: int, folder: Path, 
         return
     try:
         timing = _time_shape(runtime, shape, batch, folder, min((free - others) // 2, MOST_CACHE_BYTES))
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         yield Coverage(name, False, reason="too little memory is free")
@@ -85,8 +85,9 @@ def _bytes_of_step(steps: DecodeSteps, shape: ModelShape, batch: int) -> int:
     row = shape.layers_per_group * shape.page_bytes // shape.block_size
     state = 2 * shape.conv_window[0] * shape.conv_window[1] + 4 * shape.state_elements
     states = 2 * shape.recurrent_groups * shape.layers_per_group * state  # before and after the forward pass
-    sweep = min(Settings().audit_bytes("cuda"), batch * CONTEXT * row)
-    return sweep + batch * (row + states + 2 * shape.hidden_size + (2 + 4) * shape.vocab_size)
+    budget = Settings().audit_bytes("cuda") // (2 if states else 1)  # cache rows and states share it
+    audited = min(budget, batch * CONTEXT * row) + min(budget, batch * states)
+    return audited + batch * (row + 2 * shape.hidden_size + (2 + 4) * shape.vocab_size)
 
 
 def _copier(size: int, device: torch.device) -> Callable[[], None]:
@@ -100,7 +101,7 @@ def _copier(size: int, device: torch.device) -> Callable[[], None]:
 
 
 def _measure(runtime: Runtime, work: Callable[[], None], prepare: Callable[[], None]) -> list[tuple[float, float]]:
-    """The device's and the host's milliseconds. The device starts once all is queued, and so never waits for the host."""
+    """The device's and the host's milliseconds. The device starts once all is queued, so it never waits."""
     times: list[tuple[float, float]] = []
     busy, deadline = _FIRST_BUSY_SECONDS, time.monotonic() + _SAMPLING_SECONDS
     while len(times) < _SAMPLES and busy <= _LONGEST_BUSY_SECONDS and (len(times) < 3 or time.monotonic() < deadline):
