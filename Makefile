@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-engines test-others test-fast test-versions lint bench bench-recorder bench-load bench-report bench-weights noise
+.PHONY: demo test test-engines test-others test-fast test-versions lint bench bench-gpu bench-recorder bench-load bench-report bench-weights noise
 
 demo: $(VENV)/.vllm
 	$(BIN)/python -m fixtures.demo
@@ -33,9 +33,12 @@ lint: $(VENV)/.base
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m pytest --quiet tests/test_architecture.py
 	mkdir -p build/types && ln -sfn ../.. build/types/tapreport
-	$(BIN)/mypy --strict -p tapreport.tap -p tapreport.hooks -p tapreport.analyze -p fixtures -p bench
+	$(BIN)/mypy --strict -p tapreport.tap -p tapreport.hooks -p tapreport.analyze -p tapreport.selftest -p fixtures -p bench
 
-bench: bench-recorder bench-load bench-report bench-weights
+bench: bench-gpu bench-recorder bench-load bench-report bench-weights
+
+bench-gpu: $(VENV)/.base
+	$(BIN)/python -m bench.gpu
 
 bench-recorder: $(VENV)/.rivals
 	$(BIN)/python -m bench.recorder --msprobe $(VENV)/msprobe

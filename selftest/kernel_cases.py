@@ -120,7 +120,7 @@ def far_rows(device: torch.device) -> list[Case]:
         return run
 
     def as_cache(rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (2, 1, 1, -1)).transpose(0, 1)
+        return rows.view(2, 2, 1, 1, -1).transpose(0, 1)
 
     found = [Case("logits", far_apart(read_logits, _contents(torch.bfloat16, 3, 256)[::2], Tensor.detach))]
     for dtype, width in product((torch.float8_e4m3fn, torch.bfloat16), (256, 250)):
@@ -135,7 +135,7 @@ def fingerprint_rows(
 ) -> dict[str, Figures]:
     tensor = view(device)
     outputs = output_buffers(device, picks, len(tensor), TOKENS, 2 * (32 + tensor[0].numel() * tensor.element_size()))
-    desc = TensorDesc(*geometry_of_matrix(tensor), first, int(masked), 1, 32)
+    desc = TensorDesc._make((*geometry_of_matrix(tensor), first, int(masked), 1, 32, 0, 0))
     kernels.fingerprint_tensor(tensor, desc, outputs, TOKENS, len(picks) + 1)
     return written(outputs)
 
@@ -146,7 +146,10 @@ def read_caches(
     """The view is [2 layers, blocks, block_size, outer, inner], and each layer has its own slots."""
     layers, entries = list(view(device)), len(slots[0])
     row_bytes = -(-layers[0][0, 0].numel() * layers[0].element_size() // 16) * 16
-    descs = [TensorDesc(*geometry_of_cache(own), 8, 0, 2 * i, row_bytes * i, 1 - i, i) for i, own in enumerate(layers)]
+    descs = [
+        TensorDesc._make((*geometry_of_cache(own), 8, 0, 2 * i, row_bytes * i, 1 - i, i))
+        for i, own in enumerate(layers)
+    ]
     table, index = DescTable(layers, descs), torch.tensor(slots, device=device)
     chosen = None if cells is None else torch.tensor(cells, device=device)
     outputs = output_buffers(device, list(range(entries)), 0, STATES, 2 * entries * row_bytes)
@@ -167,7 +170,7 @@ def read_logits(view: View, kernels: Kernels, device: torch.device) -> dict[str,
     tensor, found = view(device), {}
     rows, width = tensor.shape
     outputs = output_buffers(device, list(range(rows))[::-1], rows, LOGITS, 0)
-    desc = TensorDesc(*geometry_of_matrix(tensor), 0, 1)
+    desc = TensorDesc(*geometry_of_matrix(tensor))._replace(masked=1)
     for count in (min(64, width), min(8, width - 1)):
         ids, values = (torch.zeros(rows, count, dtype=dtype, device=device) for dtype in (torch.int64, torch.float32))
         if count == min(64, width):

@@ -26,6 +26,7 @@ from .format.records import LOST_AUDIT, LOST_STEP, LOST_WEIGHTS, Header, NewRequ
 from .format.types import Flags, Ints
 from .format.weights import WeightsRecord
 from .kernels import NoKernelsError, kernels_for
+from .kernels.descs import examples
 from .messages.audit import AuditMessage
 from .messages.block_tables import Blocks, RequestBlocks
 from .messages.errors import error_text
@@ -113,8 +114,8 @@ class Recorder:
 
     def warm_up_weights(self, weights: Iterable[Tensor]) -> None:
         """Compiles the kernels for these weights' dtypes."""
-        samples = {tensor.dtype: tensor for tensor in weights if tensor.dim()}
-        PendingWeights([NamedTensor("", tensor[:1]) for tensor in samples.values()], self._device)
+        dtypes = {torch.uint8, *(tensor.dtype for tensor in weights)}
+        PendingWeights([NamedTensor("", row) for each in dtypes for row in examples(each, self._device)], self._device)
 
     def arm(self, header: Header) -> Path:
         """Starts the writer and the recording, and returns the tap's first file. Raises if the writer cannot start."""

@@ -116,7 +116,7 @@ class StateReader:
         parts = [list(self._by_table(*cells)) for cells in lists]
         if not (arrays := [cells for part in parts for _, cells in part]):
             return [[] for _ in lists]
-        uploaded = iter(self._buffer.upload(np.concatenate(arrays)).split([len(cells) for cells in arrays]))
+        uploaded = iter(torch.split(self._buffer.upload(np.concatenate(arrays)), [len(cells) for cells in arrays]))
         return [[(table, next(uploaded)) for table, _ in part] for part in parts]
 
     def _by_table(self, layers: Ints, rows: Ints) -> Iterator[tuple[DescTable, Ints]]:

@@ -68,7 +68,7 @@ def sum_cache(table: DescTable, index: Tensor, out: Tensor, start: int, columns:
 def fingerprint_logits(
     logits: Tensor, desc: TensorDesc, outputs: OutputBuffers, rows: int, ids: Tensor, values: Tensor
 ) -> None:
-    _fingerprint_one(tuple(desc), _words(logits.dtype), outputs.addresses, LOGITS)
+    fingerprint_tensor(logits, desc, outputs, LOGITS, rows)
     top_logits(logits, ids, values)
 
 

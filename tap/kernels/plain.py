@@ -88,7 +88,7 @@ def _layers(
     layers = len(table.descs)
     for layer, (view, desc) in enumerate(zip(table.views, table.descs, strict=True)):
         wanted = None if cells is None else cells[cells % layers == layer] // layers
-        yield view, desc, torch.atleast_2d(index)[desc.index_row], wanted
+        yield view, desc, index[desc.index_row] if index.dim() > 1 else index, wanted
 
 
 def _fingerprint_rows(

@@ -34,4 +34,4 @@ class PackedFingerprints(Fingerprints):
         return self._packed["sketch"]
 
     def sketch(self, row: int) -> NDArray[Any]:
-        return self._packed["sketch"][row].copy()
+        return np.array(self._packed["sketch"][row])

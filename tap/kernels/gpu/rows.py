@@ -19,7 +19,6 @@ import triton
 import triton.language as tl
 
 from tapreport.tap.format import hashing
-
 from tapreport.tap.kernels import descs
 
 _OLDEST_TRITON = 3, 4  # which comes with torch 2.8

@@ -30,7 +30,7 @@ def written_hashes(step: Step, columns: list[int], others: TensorSlot | None, da
 def state_hashes(
     step: Step, batch: Batch, inputs: AuditInputs, data: Bytes, columns: dict[int, list[int]]
 ) -> Iterator[tuple[int, Words, Words]]:
-    """For each recurrent group: [requests, 2, layers] as the step found them, and [requests, states, 2, layers] after."""
+    """For each recurrent group: [requests, 2, layers] before the step, and [requests, states, 2, layers] after it."""
     if not columns:
         return
     if inputs.states is None:
