@@ -9,6 +9,7 @@ from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage, Finding, Severity
 from tapreport.analyze.result.phrases import count, listed
 from tapreport.tap.checks.frozen import FrozenRows
+from tapreport.tap.format import roles
 from tapreport.tap.format.audit import Event
 from tapreport.tap.format.records import REPLICATED, Step
 
@@ -39,6 +40,7 @@ class FrozenCheck(Check[Step]):
         self._stages = {rank: FrozenRows(header, alone=False) for rank, header in self._headers.items()}
         self._reported = Reported()
         self._noted: set[str] = set()
+        self._misjudged = 0  # requests whose scales an older recorder took for frozen, after which it looked no further
 
     def on_step(self, group: StepGroup[Step]) -> None:
         self._reported.update(group)
@@ -65,13 +67,20 @@ class FrozenCheck(Check[Step]):
 
     def coverage(self) -> list[Coverage]:
         detail = f"{count(self.rows, 'row')} against the same request's step before"
-        return [Coverage.of("frozen", self.rows, detail, "no request has fingerprints in two steps")]
+        found = [Coverage.of("frozen", self.rows, detail, "no request has fingerprints in two steps")]
+        if self._misjudged:
+            why = f"{count(self._misjudged, 'request')} in a journal, after the recorder took healthy scales for frozen"
+            found.append(Coverage("frozen_rows", False, reason=why))
+        return found
 
     def _say(self, event: Event, rank: int, step: Step) -> None:
         if not self.context.selects(event.req) or self._reported.has(event.req):
             return
         checkpoint_index, where = locate_event(self.context, event, rank, step)
         diagnosis = _DIAGNOSES.get(str(event.detail.get("cause")), _DIAGNOSES["stale"])
+        if diagnosis is _DIAGNOSES["stale"] and self.context.order.checkpoints[checkpoint_index].role == roles.SCALE:
+            self._misjudged += step.journal is not None
+            return
         if diagnosis.severity == "fault":
             self._reported.is_new(event.req)
         elif (

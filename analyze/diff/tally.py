@@ -8,6 +8,7 @@ from tapreport.analyze.result.finding import Coverage
 from tapreport.analyze.result.phrases import count, faint_faults, listed, percent
 from tapreport.tap.format.types import Matrix
 from tapreport.tap.noise.precision import Precision
+from tapreport.tap.noise.scales import tipping_hides
 
 from .comparison import RunComparison
 from .recording import Recording
@@ -99,4 +100,5 @@ class DiffTally:
             return []
         headers = self._good.header, self._bad.header
         precision = Precision.of(*headers)
-        return faint_faults(precision.dtype, all(each.level == "deep" for each in headers), precision.flips_routes)
+        faint = faint_faults(precision.dtype, all(each.level == "deep" for each in headers), precision.flips_routes)
+        return faint + tipping_hides([each for each in self._bad.shard_map.checkpoints if each.name in self._compared])

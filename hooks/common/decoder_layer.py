@@ -13,10 +13,15 @@ from tapreport.tap.format.records import Checkpoint
 from tapreport.tap.recorder import Recorder
 
 from . import op
+from .patch import watch
 from .points import HookPlan, LayerContext
 
 Pick = Callable[[Any], Tensor | None]
 MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe")
+# Some of vLLM's models call these in place of a module, which goes past its hooks.
+_WHOLE = ("forward_cuda", "forward_with_positions")
+TAKE_THE_INPUT = (*_WHOLE, "forward_input_norm", "forward_partials", "forward_unfinalized", "project")
+GIVE_THE_OUTPUT = (*_WHOLE, "forward_after_input_norm", "forward_projected")
 
 
 def embedding(first_layer: nn.Module) -> HookPlan:
@@ -89,6 +94,10 @@ def _residual(output: Any) -> Tensor | None:
     match output:
         case (Tensor() as hidden, Tensor() as residual) if hidden.shape == residual.shape:
             return hidden + residual
+        case (Tensor(), (_, nn.Module())):  # the MLP's output has yet to go through that module
+            return None
+        case (pending, *_) if not isinstance(pending, Tensor):  # the next norm finishes the experts' sum
+            return None
     return first_activation(output)
 
 
@@ -109,6 +118,13 @@ def tap_module(
         hook = op.guarded("a block's checkpoint", take)
         register = partial(module.register_forward_pre_hook, with_kwargs=True)
         ids.append((register(hook) if entering else module.register_forward_hook(hook)).id)
+        for method in TAKE_THE_INPUT if entering else GIVE_THE_OUTPUT:
+            if not hasattr(type(module), method):
+                continue
+            if entering:
+                watch(module, method, before=lambda *args, **kwargs: hook(module, args, kwargs))
+            else:
+                watch(module, method, after=lambda output, *args, **kwargs: hook(module, args, output))
 
     def stay_last() -> None:
         """Others may add hooks that edit the tensor, and the checkpoint is what the model goes on with."""

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tapreport.tap.settings import Level
 
+from .device import device_of
 from .session import Session
 from .spans import Choice
 
@@ -70,6 +71,7 @@ def replay(
     embeddings = model.get_input_embeddings().weight
     if strays := [token for tokens, _ in sequences for token in tokens if not 0 <= token < len(embeddings)]:
         raise Unusable(f"the run has token {strays[0]}, and this model has {len(embeddings)} tokens: check --model")
+    device = device_of(model.get_input_embeddings())
     keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
     with ExitStack() as undo, torch.inference_mode(), _WideProducts():
         try:
@@ -78,8 +80,8 @@ def replay(
             raise Unusable(str(error)) from None
         for tokens, session.choice in sequences:
             wanted = session.choice.with_logits.tolist() or [len(tokens) - 1]
-            options = {"logits_to_keep": torch.tensor(wanted, device=embeddings.device)} if keeps_logits else {}
-            model(input_ids=torch.tensor([tokens], device=embeddings.device), use_cache=False, **options)
+            options = {"logits_to_keep": torch.tensor(wanted)} if keeps_logits else {}
+            model(input_ids=torch.tensor([tokens], device=device), use_cache=False, **options)
             done(len(tokens))
 
 

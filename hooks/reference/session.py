@@ -22,6 +22,7 @@ from tapreport.tap.recorder import Limits, Recorder, prepare_folder
 from tapreport.tap.settings import Level, Settings
 
 from .anatomy import Anatomy
+from .device import current, device_of
 from .header import describe
 from .points import FINAL, ModelHooks
 from .spans import Call, Choice, TokenSpan
@@ -65,7 +66,7 @@ class Session:
     ) -> None:
         self._anatomy, self._max_rows, self._dumps = Anatomy.of(model), max_rows, dumps
         self._settings = Settings(level, prepare_folder(folder), rows=None, vectors="off")
-        self._device = next(self._anatomy.stack.parameters()).device
+        self._device = device_of(self._anatomy.stack)
         self._points = ModelHooks(self._anatomy, level, self._take, undo)
         self._rotary = {each.name for each in self._points.checkpoints if each.rotary}
         self._recorder: Recorder | None = None
@@ -87,16 +88,19 @@ class Session:
         """Not before the first pass, whose autocast belongs in the header."""
         if self._recorder is None:
             header = describe(self._anatomy, self._points, self._settings, self._device)
-            self._recorder = Recorder(
-                self._settings, header, Limits(self._max_rows, self._max_rows), self._device, _log, may_wait=True
-            )
-            self._recorder.arm(header)
+            limits = Limits(self._max_rows, self._max_rows)
+            with current(self._device):
+                self._recorder = Recorder(self._settings, header, limits, self._device, _log, may_wait=True)
+                wrap(self._recorder, "close", self._on_its_device)  # before `arm`, which has it called at exit
+                self._recorder.arm(header)
         return self._recorder
 
+    def _on_its_device(self, action: Callable[[], object]) -> None:
+        with current(self._device), torch.autocast(self._device.type, enabled=False):
+            action()
+
     def _guarded(self, lost: str, action: Callable[[], object], in_step: bool = True) -> None:
-        recorder = self._armed()
-        with torch.autocast(self._device.type, enabled=False):
-            recorder.guarded(lost, action, in_step=in_step)()
+        self._on_its_device(self._armed().guarded(lost, action, in_step=in_step))
 
     def _forward(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if self._inside:

@@ -1,18 +1,20 @@
 """Fingerprints whole tensors of any size, in bounded memory and without waiting for the device."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tapreport.tap.format.fingerprints import RAW
+from tapreport.tap.format.packed import true_dtypes
 from tapreport.tap.format.weights import Weight
 from tapreport.tap.kernels.whole_tensor import fingerprint
 
 _CHUNK_ELEMENTS = 1 << 24
 _CHUNK_ROWS = 1 << 14
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8 = tuple(getattr(torch, f"float8_{kind}", None) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *_FP8)
 _NONFINITE, _PEAK, _NORM = (RAW.fields[name][1] // 4 for name in ("nonfinite", "peak", "norm") if RAW.fields)
 
 
@@ -29,7 +31,7 @@ class PendingWeights:
     """Fingerprints that the device is still computing. `with_totals` completes `described` from `totals`."""
 
     def __init__(self, items: Sequence[NamedTensor], device: torch.device) -> None:
-        readable = [item for item in items if _is_readable(item.tensor, device)]
+        readable = _as_stored([item for item in items if _is_readable(item.tensor, device)])
         self.unread = [item.name for item in items if not _is_readable(item.tensor, device)]
         self.described = [_describe(item) for item in readable]
         self.totals = torch.zeros(len(readable), 3, dtype=torch.int64, device=device)
@@ -41,6 +43,15 @@ class PendingWeights:
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:
     """A weight that is offloaded to the host would be read on the engine's thread."""
     return tensor.device.type == device.type and tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _as_stored(items: list[NamedTensor]) -> list[NamedTensor]:
+    """Under another type, a healthy byte may be NaN."""
+    dtypes = true_dtypes([_describe(item) for item in items])
+    return [
+        replace(item, tensor=item.tensor.view(getattr(torch, dtypes[item.name]))) if item.name in dtypes else item
+        for item in items
+    ]
 
 
 def _describe(item: NamedTensor) -> Weight:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tapreport.tap.format import roles
 from tapreport.tap.format.audit import Event
-from tapreport.tap.format.records import REPLICATED, Header, Step
+from tapreport.tap.format.records import REPLICATED, Header, Step, has_role
 from tapreport.tap.format.request_rows import RequestRows
 from tapreport.tap.format.types import Ints
 from tapreport.tap.noise import limits
@@ -38,6 +38,7 @@ class FrozenRows:
         self._judged = np.array([not c.discrete for c in header.checkpoints], bool) & np.array(
             whole, bool
         )  # ids may well repeat
+        self._scales = has_role(header.checkpoints, roles.SCALE)
         self._last = RequestRows(np.zeros(len(header.checkpoints) + 1, np.uint64))  # hashes, then the token plus 1
         self._streaks: dict[str, dict[int, _Streak]] = {}
         self.compared = np.zeros(0, np.int64)  # the requests of the last step that had a row before, by their place
@@ -63,6 +64,8 @@ class FrozenRows:
         if not (same := hashes == before[:, :-1]).any():
             return
         same &= (hashes != 0) & self._judged
+        if same[:, self._scales].any():  # they may well repeat, but are never zeros
+            same[:, self._scales] &= lead.fingerprints.sketches["norm"][np.ix_(rows, self._scales)] == 0
         for i in np.flatnonzero(same.any(1)).tolist():
             row, req = int(rows[i]), lead.reqs[owners[i]]
             old, start = earlier.get(req, {}), (lead.step, int(lead.positions[lead.rows[row]]))
@@ -79,7 +82,7 @@ class FrozenRows:
 
     def _diagnose(self, steps: list[Step], row: int, frozen: list[int]) -> tuple[int, Cause]:
         zero = ~np.any([step.fingerprints.norms(row) for step in steps], 0)
-        cached = [column for column in frozen if zero[column] and self._checkpoints[column].role == roles.KV]
+        cached = [c for c in frozen if zero[c] and self._checkpoints[c].role in (roles.KV, roles.SCALE)]
         # Tokens whose embeddings are zeros leave such rows too, but only in the first layer.
         unwritten = cached if any(self._checkpoints[column].layer for column in cached) else []
         if bad := [column for column in frozen if column in unwritten or not zero[column]]:

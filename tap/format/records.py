@@ -59,6 +59,8 @@ class Checkpoint:
         if not self.role:
             for name, value in roles.meaning_of(self.name)._asdict().items():
                 object.__setattr__(self, name, getattr(self, name) or value)
+        elif self.role == roles.OTHER and roles.meaning_of(self.name).role == roles.SCALE:  # as older taps declare it
+            object.__setattr__(self, "role", roles.SCALE)
 
 
 def has_role(checkpoints: Sequence[Checkpoint], *wanted: str) -> Flags:

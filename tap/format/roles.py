@@ -11,6 +11,7 @@ from typing import NamedTuple
 EMBED = "embed"
 BLOCK_IN = "block_in"  # the input of a mixer or of an MLP
 KV = "kv"  # a token's row in a KV cache
+SCALE = "scale"  # the scales of the cache row before it, which are so coarse that they often repeat
 CONV = "conv"  # a recurrent layer's window of past inputs
 STATE = "state"  # a recurrent state
 HEADS = "heads"  # attention's output, before it is projected
@@ -31,6 +32,7 @@ _ROLES = {
     r"^embed$": EMBED,
     r"\.(attn|mlp)\.in$": BLOCK_IN,
     r"\.kv$": KV,
+    r"\.kv\.scale$": SCALE,
     r"\.conv$": CONV,
     r"\.state$": STATE,
     r"\.attn\.heads$": HEADS,

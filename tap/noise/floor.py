@@ -14,6 +14,7 @@ from tapreport.tap.format.types import Flags, Floats, Ints, Matrix
 from . import limits
 from .distance import Distances
 from .precision import Precision
+from .scales import tipped
 
 STORAGE_ERROR = 1 / UNITS_PER_NORM
 
@@ -32,7 +33,7 @@ class ComparedRows(NamedTuple):
 class Floor:
     rows: ComparedRows
     discrete: Flags  # for each checkpoint
-    error: Matrix  # the distance, less what storing the sketches can add. NaN for ids that rounding may flip.
+    error: Matrix  # the distance, less what storing the sketches can add. NaN where rounding may flip or tip.
     growth: Matrix  # no larger than the error
     noise: Matrix
     lone_noise: Matrix  # for a row alone, or fewer rows than flipped routes can hit side by side
@@ -70,6 +71,7 @@ class Floor:
         crossed, settled = _layers_crossed(checkpoints), _settled(distance, checkpoints)
         first = _is_first_difference(distance, checkpoints, rows, precision)
         error[discrete & ~(settled & precision.same_code) & ~(first & rows.lockstep[:, None])] = np.nan
+        error[is_tipped := tipped(distances, checkpoints)] = np.nan
         known, by_position = ~np.isnan(error), (rows.positions[:, None] * limits.PER_POSITION).astype(np.float32)
         tight = np.float32(precision.rounding) + by_position
         least = tight + np.float32(precision.rounding) * crossed
@@ -97,12 +99,13 @@ class Floor:
         noise = np.fmax(noise, _largest_before(np.where(unsteady & distances.spiky & np.isfinite(error), error, 0)))
 
         onset = np.where(rows.lockstep[:, None] & (crossed < 2), tight, noise) * np.float32(limits.ONSET)
-        onset = np.where(first, np.fmax(onset, from_context), np.float32(np.inf))
+        onset = np.where(first & ~is_tipped, np.fmax(onset, from_context), np.float32(np.inf))
         flips = _flip_sizes(distance, checkpoints, precision) * (routed & ~settled)
         depth = max((each.layer or 0 for each in checkpoints), default=0) / limits.CALIBRATED_LAYERS
         magnified = medians(np.minimum(np.minimum(sharp, noise), error), known).max(initial=0)
         ending = precision.at_the_end * max(depth, 1) ** 0.5 + by_position.max(initial=0)
         ending = np.fmax(ending, np.fmax(typical, magnified) / 2)
+        flips[is_tipped] = np.inf
         via_residual = (crossed == 1) & np.array([(each.layer or 0) > 1 for each in checkpoints], bool)
         return cls(
             rows,
@@ -114,7 +117,7 @@ class Floor:
             onset,
             distances.spiky | unsteady,
             distances.spiky & unsteady,
-            flips > 0,
+            (flips > 0) & ~is_tipped,
             distances.stretched & ~is_heads,
             via_residual,
             np.where(has_role(checkpoints, roles.FINAL), ending, np.inf),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import orjson
 
@@ -11,6 +12,7 @@ from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage, Finding
 from tapreport.analyze.result.phrases import count, listed, ranks_named
 from tapreport.analyze.result.weight_findings import weights_finding
+from tapreport.tap.format.packed import true_dtypes
 from tapreport.tap.format.records import Step
 from tapreport.tap.format.weights import WeightsRecord
 
@@ -26,13 +28,18 @@ class LiveWeightsCheck(Check[Step]):
         self._current: dict[int, WeightsRecord] = {}
         self._said: set[tuple[str, str]] = set()
         self._unread: set[str] = set()
+        self._misread: set[str] = set()
         self._wanted = False
         self._changes = 0
         self._sends: dict[int, int] = {}  # by rank, as in `Change`
         self._adapters: set[str | None] = {None}
 
     def on_weights(self, rank: int, record: WeightsRecord) -> None:
-        self._new[rank] = record
+        """An older recorder believed each tensor's dtype, and so counted healthy bytes as NaN."""
+        misread = true_dtypes(record.tensors).keys() & {each.name for each in record.tensors if each.nonfinite}
+        self._misread |= misread
+        tensors = [replace(each, nonfinite=0) if each.name in misread else each for each in record.tensors]
+        self._new[rank] = replace(record, tensors=tensors)
 
     def on_step(self, group: StepGroup[Step]) -> None:
         self._wanted = self._wanted or bool(self.context.wanted(group.first_rank).any())
@@ -74,6 +81,9 @@ class LiveWeightsCheck(Check[Step]):
         found = [Coverage.of("weights", self.rows * self._wanted, detail, "none were recorded for these steps")]
         if self._unread:
             found.append(Coverage("weight_tensors", False, reason=f"{listed(sorted(self._unread))}: not on the device"))
+        if self._misread:
+            why = f"{listed(sorted(self._misread))}: recorded under another dtype, so NaN cannot be told"
+            found.append(Coverage("weight_tensors", False, reason=why))
         return found
 
     def _unsaid(self, kind: str, names: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ from tapreport.tap.format.records import Step, has_role
 from tapreport.tap.format.types import Hashes
 from tapreport.tap.noise.gaps import gap_scale
 from tapreport.tap.noise.precision import Precision
+from tapreport.tap.noise.scales import tipping_hides
 
 from .index import FirstRow, PrefixIndex
 from .pair import Twin, TwinPair
@@ -92,6 +93,7 @@ class TwinCheck(Check[Step]):
         if self._identical < self.rows:
             precision = Precision.of(header := next(iter(self._headers.values())))
             reasons = faint_faults(precision.dtype, header.level == "deep", precision.flips_routes)
+            reasons += tipping_hides(self._order.checkpoints)
             unchecked += [Coverage("faint faults", False, reason=reason) for reason in reasons]
         return [Coverage.of("pairs", self.rows, detail, otherwise), *unchecked]
 

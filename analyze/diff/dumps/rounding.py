@@ -57,8 +57,9 @@ def _distances(measures: list[Measure]) -> Distances:
     distances = Distances.unknown((1, len(measures)))
     for checkpoint_index, each in enumerate(measures):
         (norm_a, norm_b), peak = each.norms, each.peak or 0
-        distance, _ = relative((each.rel or 0) * norm_b if norm_b else norm_a, norm_b, norm_a)
+        distance, growth = relative((each.rel or 0) * norm_b if norm_b else norm_a, norm_b, norm_a)
         distances.distance[0, checkpoint_index] = np.inf if each.nonfinite else distance
+        distances.growth[0, checkpoint_index] = 0 if each.nonfinite else growth
         distances.peak[0, checkpoint_index] = min(peak, 1e30)
         distances.spiky[0, checkpoint_index] = peak > limits.SPIKY * norm_b
     distances.exact.fill(True)

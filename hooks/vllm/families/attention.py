@@ -19,7 +19,15 @@ from .context import VllmLayerContext
 
 # These keep a token's row at cache[block, :, offset]. Others, such as the CPU build's, repack their blocks,
 # and reading those the same way would mix several tokens' bytes.
-_PLAIN_BACKENDS = {"FlashAttentionBackend", "FlashInferBackend", "FlexAttentionBackend", "TritonAttentionBackend"}
+_PLAIN_BACKENDS = (
+    "FlashAttentionBackend",
+    "FlashInferBackend",
+    "FlashInferTSBackend",
+    "FlexAttentionBackend",
+    "HpcAttentionBackend",
+    "TritonAttentionBackend",
+)
+_PLAIN_UNLESS_SHUFFLED = ("AiterFlashAttentionBackend", "RocmAiterUnifiedAttentionBackend")
 FP8_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 
@@ -39,11 +47,23 @@ def points(context: VllmLayerContext) -> HookPlan:
     return found
 
 
+def has_plain_rows(backend: Any) -> bool:
+    """A composite backend sends each batch to one of two others, which share the cache."""
+    if hasattr(backend, "general_backend_cls"):
+        return has_plain_rows(backend.general_backend_cls) and has_plain_rows(backend.causal_backend_cls)
+    bases = {base.__name__ for base in backend.__mro__}
+    if bases.intersection(_PLAIN_UNLESS_SHUFFLED):
+        from vllm._aiter_ops import rocm_aiter_ops
+
+        return not rocm_aiter_ops.is_shuffle_kv_cache_enabled()
+    return bool(bases.intersection(_PLAIN_BACKENDS))
+
+
 def _cache_row(context: VllmLayerContext, checkpoint: Checkpoint) -> HookPlan:
     layer = context.module
     if layer.kv_sharing_target_layer_name is not None:  # it writes no row of its own
         return HookPlan()
-    if not _PLAIN_BACKENDS.intersection(base.__name__ for base in layer.attn_backend.__mro__):
+    if not has_plain_rows(layer.attn_backend):
         why = f"the cache layout of {layer.attn_backend.get_name()} is unknown"
     elif layer.kv_cache_dtype not in (*PLAIN_CACHE_DTYPES, *FP8_DTYPES):
         why = f"a {layer.kv_cache_dtype} cache cannot be read"
@@ -72,7 +92,8 @@ def _watch_op(layer: Any, inputs: tuple[str, str, str], result: str, recorder: R
                 op.take(name, tensor)
 
     def after(returned: Tensor, *args: Any, **kwargs: Any) -> None:
-        op.take(result, kwargs.get("output", returned))
+        if kwargs.get("output_block_scale") is None:  # or a fusion has packed it as FP4, whose bytes are no numbers
+            op.take(result, kwargs.get("output", returned))
 
     lost = "an attention op's checkpoints"
     watch(layer.impl, "forward", before=op.guarded(lost, before), after=op.guarded(lost, after))

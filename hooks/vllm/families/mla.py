@@ -11,7 +11,7 @@ from tapreport.hooks.common.method import Method
 from tapreport.hooks.common.points import CacheRow, HookPlan
 from tapreport.hooks.vllm.support import PLAIN_CACHE_DTYPES
 
-from . import indexer, sparse
+from . import deepseek_v32, indexer, sparse
 from .attention import FP8_DTYPES, as_numbers
 from .context import VllmLayerContext
 
@@ -27,6 +27,8 @@ def points(context: VllmLayerContext) -> HookPlan:
     caches = HookPlan.of(_cache_row(context), indexer.points(context))
     if context.level == "light":
         return caches
+    if deepseek_v32.covers(layer):
+        return deepseek_v32.points(context, caches)
     if type(layer).forward is not MLAAttention.forward:
         return HookPlan.of(caches, context.lacks("mla", f"{type(layer).__name__} runs its own kernels"))
     heads = partial(context.by_head, total=layer.num_heads * context.tp_size)

@@ -20,13 +20,14 @@ def choices(context: VllmLayerContext, op: Method) -> HookPlan:
     """Taken where attention reads them, as a layer may reuse an earlier one's."""
     if _buffer(context.module) is None:
         return HookPlan()
+    checkpoint = context.replicated("idx.topk", discrete=True)
+    return op.before(checkpoint, lambda q, attn_metadata: chosen(context.module, attn_metadata, len(q)))
 
-    def chosen(q: Tensor, attn_metadata: Any) -> Tensor | None:
-        if attn_metadata is not None and not _buffer_is_in_use(attn_metadata):
-            return None
-        return torch.sort(_buffer(context.module)[: len(q)]).values  # a GPU's top-k comes in no fixed order
 
-    return op.before(context.replicated("idx.topk", discrete=True), chosen)
+def chosen(layer: Any, attn_metadata: Any, num_tokens: int) -> Tensor | None:
+    if attn_metadata is not None and not _buffer_is_in_use(attn_metadata):
+        return None
+    return torch.sort(_buffer(layer)[:num_tokens]).values  # a GPU's top-k comes in no fixed order
 
 
 def plans(contexts: list[VllmLayerContext]) -> HookPlan:
