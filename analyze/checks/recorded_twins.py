@@ -1,11 +1,28 @@
 """Twins that the recorder saw split within one batch, where too few of their fingerprints were kept to show it."""
 
+import numpy as np
+
 from tapreport.analyze.reader.stream import StepGroup
 from tapreport.analyze.result.finding import Coverage, Finding
-from tapreport.tap.format.records import Step
+from tapreport.tap.format.audit import Event
+from tapreport.tap.format.fingerprints import cells_of
+from tapreport.tap.format.records import Checkpoint, Step
+from tapreport.tap.noise.distance import Distances
+from tapreport.tap.noise.scales import tipped
 
 from .base import Check, Context, Reported, finding_of
 from .recorded import found_events, locate_event
+
+
+def _only_tipped(event: Event, step: Step, checkpoints: list[Checkpoint]) -> bool:
+    """An older recorder took a scale that rounding had tipped for a split."""
+    if step.journal or not isinstance(row := event.detail.get("row"), int) or not 0 <= row < len(step.rows):
+        return False
+    twins = np.flatnonzero(step.keys == step.keys[row]).tolist()
+    other = next((twin for twin in twins if step.req_of(step.rows[twin]) == event.other_req), row)
+    first, second = (cells_of([(step.fingerprints, each)]) for each in (other, row))
+    flags = tipped(Distances.between(first, second, None, np.zeros(len(checkpoints), bool)), checkpoints)[0]
+    return any(flag and each.name in event.checkpoints for flag, each in zip(flags, checkpoints, strict=True))
 
 
 class RecordedTwinCheck(Check[Step]):
@@ -18,6 +35,8 @@ class RecordedTwinCheck(Check[Step]):
         self._reported.update(group)
         for rank, event in found_events(group, "pair_split"):
             if not self.context.selects(event.req) and not self.context.selects(str(event.other_req)):
+                continue
+            if _only_tipped(event, group.records[rank], self.context.run.headers[rank].checkpoints):
                 continue
             if not self._reported.is_new(event.req):
                 continue

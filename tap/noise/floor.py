@@ -94,11 +94,15 @@ class Floor:
             # The engine's routes flip on other rows than the reference's do.
             noise = np.where(~usable.any(0) | routed, np.maximum(own, noise), own)
         noise[:, is_heads] *= limits.AT_HEADS
+        in_fp8 = np.array([each.rescaled for each in checkpoints], bool) * np.float32(limits.QUANTIZED_ROUNDING)
+        noise = np.fmax(noise, in_fp8)
         unsteady = (earlier > limits.UNSTEADY * medians(earlier, known)) & (earlier > least)
         # Such a row may be on the verge of a massive activation. If only one run tips over, the rest of it is lost.
         noise = np.fmax(noise, _largest_before(np.where(unsteady & distances.spiky & np.isfinite(error), error, 0)))
 
-        onset = np.where(rows.lockstep[:, None] & (crossed < 2), tight, noise) * np.float32(limits.ONSET)
+        onset = np.where(rows.lockstep[:, None] & (crossed < 2), np.fmax(tight, in_fp8), noise) * np.float32(
+            limits.ONSET
+        )
         onset = np.where(first & ~is_tipped, np.fmax(onset, from_context), np.float32(np.inf))
         flips = _flip_sizes(distance, checkpoints, precision) * (routed & ~settled)
         depth = max((each.layer or 0 for each in checkpoints), default=0) / limits.CALIBRATED_LAYERS

@@ -18,7 +18,7 @@ def zeroed(name):
     ("name", "meaning"),
     [
         ("L3.kv", ("kv", None, True, False)),
-        ("L3.kv.scale", ("other", None, False, False)),
+        ("L3.kv.scale", ("scale", None, False, False)),
         ("L3.idx.kv", ("kv", "indexer", True, True)),
         ("L3.mlp.in", ("block_in", "mlp", False, False)),
         ("L3.ssm.in", ("other", None, False, False)),
