@@ -21,12 +21,14 @@ NO_CLASS = ("TORCH_SDPA", "NO_ATTENTION", "CUSTOM")
 
 
 def backends():
-    """Some import FlashInfer, or ask for the GPU's properties, as they load."""
+    """Some import FlashInfer, or use the GPU, as they load."""
+    empty = torch.empty
     gpu = SimpleNamespace(gcnArchName="gfx942", major=9, minor=0, multi_processor_count=132)
     sys.modules.update({f"flashinfer{part}": MagicMock() for part in FLASHINFER})
     with (
         patch.object(torch.cuda, "get_device_properties", return_value=gpu),
-        patch.object(fa_utils, "flash_attn_varlen_func", create=True),
+        patch.multiple(fa_utils, create=True, flash_attn_varlen_func=None, get_scheduler_metadata=None),
+        patch.object(torch, "empty", lambda *size, device=None, **rest: empty(*size, **rest)),
     ):
         return {each.name: each.get_class() for each in AttentionBackendEnum if each.name not in NO_CLASS}
 
@@ -42,7 +44,7 @@ def is_read(family, **attributes):
 
 
 def describe():
-    known = {name: backend for name, backend in backends().items() if not backend.is_mla()}
+    known = backends()
     known["HALF_KNOWN"] = composite.create_composite_attention_backend(
         TritonAttentionBackend,
         known["ROCM_ATTN"],
@@ -53,7 +55,11 @@ def describe():
     )
 
     def read():
-        return {name: is_read(attention, attn_backend=each, kv_cache_dtype="auto") for name, each in known.items()}
+        return {
+            name: is_read(mla if each.is_mla() else attention, attn_backend=each, kv_cache_dtype="auto")
+            for name, each in known.items()
+            if not each.__module__.startswith("vllm.models.") or not each.is_mla()  # their layers are no `MLAAttention`
+        }
 
     def dtypes(family):
         plain = {"attn_backend": TritonAttentionBackend}

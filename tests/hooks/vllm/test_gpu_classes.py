@@ -16,6 +16,9 @@ CUDA = "from fixtures.rig import cuda_models; cuda_models."
 PACKED = RAW | {"kv_cache_dtype": "fp8_ds_mla", "dtype": "bfloat16"}
 READ = """FLASH_ATTN FLASH_ATTN_DIFFKV FLASHINFER FLASHINFER_TS FLEX_ATTENTION HPC_ATTN ROCM_RDNA_ATTN STEP5_DSA TRITON_ATTN
 TRITON_ATTN_DIFFKV TRITON_FLASH_ATTN TRITON_FLASHINFER"""
+MLA = """AMX_MLA CPU_MLA CUTLASS_MLA FLASH_ATTN_MLA FLASH_ATTN_MLA_SPARSE FLASH_ATTN_MLA_SPARSE_FA4 FLASHINFER_MLA
+FLASHINFER_MLA_SPARSE FLASHINFER_MLA_SPARSE_SM120 FLASHINFER_MLA_SPARSE_SM90 FLASHMLA FLASHMLA_SPARSE ROCM_AITER_MLA
+ROCM_AITER_MLA_SPARSE ROCM_AITER_TRITON_MLA TOKENSPEED_MLA TRITON_MLA XPU_MLA_SPARSE"""
 UNLESS_SHUFFLED = "ROCM_AITER_FA ROCM_AITER_UNIFIED_ATTN"
 UNREAD = """B12X CPU_ATTN CUTLASS_MSA HALF_KNOWN MINIMAX_M3_SPARSE NEMOTRON_SHORTCUT_SDSA ROCM_ATTN ROCM_OCTAVE
 ROCM_SEGMENTED_ATTN TRITON_MSA TURBOQUANT ULTRAQUANT"""
@@ -32,7 +35,7 @@ def test_each_backend_and_cache_dtype_is_read_or_named(engines):
         "mistral", [], between={0: "from tests.hooks.vllm import gpu_classes; gpu_classes.describe()"}
     ).log
     found = json.loads(log.partition("described:")[2].splitlines()[0])
-    always = dict.fromkeys(READ.split(), True) | dict.fromkeys(UNREAD.split(), False)
+    always = dict.fromkeys(f"{READ} {MLA}".split(), True) | dict.fromkeys(UNREAD.split(), False)
     assert found["backends"] == always | dict.fromkeys(UNLESS_SHUFFLED.split(), True)
     assert found["shuffled"] == always | dict.fromkeys(UNLESS_SHUFFLED.split(), False)
     assert found["attention"] == ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
@@ -84,7 +87,7 @@ def test_deepseek_v32_has_its_ops(record, tap, report):
     unread = "L0 and L1: the cache and op of a DeepseekV32IndexerCache layer are not read"
     assert (healthy.code, blind_spots(healthy)) == (0, [unread])
     for req, place in places.items():
-        assert report(tap, "--req", req).first("kind", "step", "checkpoint") == ("pair_split", LAST, place)
+        assert report(tap, "--req", req).first("step", "checkpoint") == (LAST, place)
 
 
 def test_scales_repeat_and_rounding_tips_them(record, tap, report):

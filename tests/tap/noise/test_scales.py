@@ -61,9 +61,9 @@ TIPS = [("L1.kv", [2]), ("L1.kv", [0, 1]), ("L0.kv", [0, 1, 2, 3]), ("L1.idx.q",
 
 
 @pytest.mark.parametrize(("name", "tips"), TIPS)
-def test_scales_that_repeat_or_tip_are_healthy(record, report, caplog, name, tips):
+def test_scales_that_repeat_or_tip_are_healthy(record, report, capfd, name, tips):
     good, tipped = record("good", stored(), vectors="all"), record("tipped", stored(name, tips), vectors="all")
-    assert caplog.messages == []  # the writer's alerts
+    assert "FAULT" not in capfd.readouterr().err
     result = report(tipped)
     assert (result.code, result.faults) == (0, [])
     assert "halved or doubled its scales" in result.unchecked
@@ -91,28 +91,31 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("case", DAMAGE)
-def test_damage_is_still_found(record, report, caplog, case):
+def test_damage_is_still_found(record, report, capfd, case):
     name, tips, damage = DAMAGE[case]
-    result = report(record("tap", stored("L1.kv", tips, damage)))
+    tap = record("tap", stored("L1.kv", tips, damage))
+    assert tips or f"FAULT pair_split step {STEP} rank 0 req two at {name};" in capfd.readouterr().err
+    result = report(tap)
     assert (result.code, *result.first("kind", "step", "checkpoint")) == (1, "pair_split", STEP, name)
-    assert name in caplog.text
 
 
 @pytest.mark.parametrize(("name", "value"), [("L1.kv.scale", 0), ("L1.kv", 3)])
-def test_unwritten_scales_and_stale_values_are_frozen(record, report, caplog, name, value):
-    result = report(record("tap", stored(), lambda *args: args[-1][name].fill_(value), asks=[Ask("a")]))
+def test_unwritten_scales_and_stale_values_are_frozen(record, report, capfd, name, value):
+    tap = record("tap", stored(), lambda *args: args[-1][name].fill_(value), asks=[Ask("a")])
+    assert f"req a at {name};" in capfd.readouterr().err
+    result = report(tap)
     assert (result.code, *result.first("kind", "checkpoint")) == (1, "frozen", name)
-    assert name in caplog.text
 
 
-@pytest.mark.parametrize("output", ["steps", "guard"])
-def test_an_older_recorder_s_alarms_are_dropped(record, report, caplog, monkeypatch, output):
+@pytest.mark.parametrize("output", ["fingerprints", "journal"])
+def test_an_older_recorder_s_alarms_are_dropped(record, report, capfd, monkeypatch, output):
     table = [Checkpoint(name, int(name[1])) for name in NAMES]
     with monkeypatch.context() as older:
         older.setattr(roles, "SCALE", "unknown")
         older.setattr(floor, "tipped", lambda distances, _: np.zeros(distances.distance.shape, bool))
         table = [replace(each, role=roles.OTHER) if "scale" in each.name else each for each in table]
         head = {"checkpoints": [*table, Checkpoint("logits", masked=True)]}
-        tap = record("tap", stored("L1.kv", [0, 1]), head=head, output=output)
-    assert "frozen" in caplog.text and "split" in caplog.text
+        tap = record("tap", stored("L0.kv", [0, 1, 2, 3]), head=head, output=output)
+    alerts = capfd.readouterr().err
+    assert "FAULT frozen" in alerts and "FAULT pair_split" in alerts
     assert report(tap).faults == []
