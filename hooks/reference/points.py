@@ -1,5 +1,6 @@
 """A transformers model's checkpoints, with the names and layouts that they have in vLLM."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -111,10 +112,11 @@ class ModelHooks:
         return self._newest(torch.cat([part[:, :, -self._tokens :] for part in parts], -1))
 
     def _watch_latent(self, mixer: Any, checkpoint: Checkpoint) -> None:
+        always = hasattr(inspect.getmodule(type(mixer)), "apply_rotary_pos_emb_interleave")  # as in DeepSeek-V3.2
+        interleaved = getattr(self._config, "rope_interleave", always)
+
         def row(latent: Tensor, rotated: Tensor) -> Tensor | None:
-            if getattr(
-                self._config, "rope_interleave", False
-            ):  # transformers sorts the pairs into halves; vLLM does not
+            if interleaved:  # transformers sorts the pairs into halves; vLLM does not
                 rotated = torch.stack(rotated.chunk(2, -1), -1).flatten(-2)
             return self._joined(latent, rotated)
 

@@ -27,7 +27,7 @@ MILD_KEY, SHARP_OVER_MEDIAN = 10, 2
 NEAR_ZERO = 1 / 4  # reasoned: no row counts as smaller than this share of its checkpoint's usual norm
 LARGEST_DISTANCE = 50  # reasoned: past this ratio of norms, the distance is relative to the larger row
 STRAIGHT = 0.25  # reasoned: a row is only stretched if it turns by less than this share of its growth
-# Reasoned: tipped scales move a row by at most its own size, and its norm by at most an octave. This adds a tenth to both.
+# Reasoned: tipped scales move a row by at most its own size, and its norm by at most an octave. With a tenth to spare.
 TIPPED = 1.1
 # A row is erratic where one element is this share of its norm, or if it was this many times the median row's distance
 # apart before. Reasoned from massive activations. ALONE_IF_ERRATIC has what such rows reach.

@@ -1,4 +1,4 @@
-"""Values that are stored as fp8 over a power of two. The least rounding can tip that scale, and halve or double them."""
+"""Values that are stored as fp8 over a power of two. Any rounding can tip that scale, and halve or double them."""
 
 from collections import defaultdict
 from collections.abc import Sequence

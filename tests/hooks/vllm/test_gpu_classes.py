@@ -14,8 +14,8 @@ pytestmark = pytest.mark.vllm
 GARBAGE = "from fixtures.rig import garbage; garbage.enable()\n"
 CUDA = "from fixtures.rig import cuda_models; cuda_models."
 PACKED = RAW | {"kv_cache_dtype": "fp8_ds_mla", "dtype": "bfloat16"}
-READ = """FLASH_ATTN FLASH_ATTN_DIFFKV FLASHINFER FLASHINFER_TS FLEX_ATTENTION HPC_ATTN ROCM_RDNA_ATTN STEP5_DSA TRITON_ATTN
-TRITON_ATTN_DIFFKV TRITON_FLASH_ATTN TRITON_FLASHINFER"""
+READ = """FLASH_ATTN FLASH_ATTN_DIFFKV FLASHINFER FLASHINFER_TS FLEX_ATTENTION HPC_ATTN ROCM_RDNA_ATTN STEP5_DSA
+TRITON_ATTN TRITON_ATTN_DIFFKV TRITON_FLASH_ATTN TRITON_FLASHINFER"""
 MLA = """AMX_MLA CPU_MLA CUTLASS_MLA FLASH_ATTN_MLA FLASH_ATTN_MLA_SPARSE FLASH_ATTN_MLA_SPARSE_FA4 FLASHINFER_MLA
 FLASHINFER_MLA_SPARSE FLASHINFER_MLA_SPARSE_SM120 FLASHINFER_MLA_SPARSE_SM90 FLASHMLA FLASHMLA_SPARSE ROCM_AITER_MLA
 ROCM_AITER_MLA_SPARSE ROCM_AITER_TRITON_MLA TOKENSPEED_MLA TRITON_MLA XPU_MLA_SPARSE"""
@@ -88,6 +88,12 @@ def test_deepseek_v32_has_its_ops(record, tap, report):
     assert (healthy.code, blind_spots(healthy)) == (0, [unread])
     for req, place in places.items():
         assert report(tap, "--req", req).first("step", "checkpoint") == (LAST, place)
+
+
+def test_deepseek_v32_matches_the_reference(record, tap, report):
+    record("dsa", [Request("a", PROMPT[:5], {"max_tokens": 2})], "ops", setup=f"{CUDA}deepseek_v32()")
+    result = report("reference", tap)
+    assert (result.code, result.rows["rows"], "lay it out differently" in result.unchecked) == (0, 6, False)
 
 
 def test_scales_repeat_and_rounding_tips_them(record, tap, report):

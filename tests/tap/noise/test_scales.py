@@ -8,6 +8,7 @@ import torch
 
 from tapreport.tap.format import roles
 from tapreport.tap.format.records import Checkpoint
+from tapreport.tap.format.step_range import StepRange
 from tapreport.tap.noise import floor
 from tests import toy
 from tests.toy import Ask
@@ -62,13 +63,16 @@ TIPS = [("L1.kv", [2]), ("L1.kv", [0, 1]), ("L0.kv", [0, 1, 2, 3]), ("L1.idx.q",
 
 @pytest.mark.parametrize(("name", "tips"), TIPS)
 def test_scales_that_repeat_or_tip_are_healthy(record, report, capfd, name, tips):
-    good, tipped = record("good", stored(), vectors="all"), record("tipped", stored(name, tips), vectors="all")
+    good = record("good", stored(), vectors=StepRange(STEP, STEP))
+    tipped = record("tipped", stored(name, tips), vectors=StepRange(STEP, STEP))
     assert "FAULT" not in capfd.readouterr().err
     result = report(tipped)
     assert (result.code, result.faults) == (0, [])
     assert "halved or doubled its scales" in result.unchecked
     compared = report("diff", good, tipped)
     assert (compared.code, "halved or doubled its scales" in compared.unchecked) == (0, True)
+    dumps = [each / f"vec-rank0-step{STEP}.pt" for each in (good, tipped)]
+    assert report("compare", *dumps, "--req", "two").code == 0
 
 
 def test_the_indexer_rounds_as_fp8_in_a_model_that_does_not(record, report):
