@@ -72,7 +72,7 @@ def test_scales_that_repeat_or_tip_are_healthy(record, report, capfd, name, tips
     compared = report("diff", good, tipped)
     assert (compared.code, "halved or doubled its scales" in compared.unchecked) == (0, True)
     dumps = [each / f"vec-rank0-step{STEP}.pt" for each in (good, tipped)]
-    assert report("compare", *dumps, "--req", "two").code == 0
+    assert report("compare", *dumps, "--req", "two", "--pos", STEP + 1).code == 0
 
 
 def test_the_indexer_rounds_as_fp8_in_a_model_that_does_not(record, report):
@@ -123,3 +123,9 @@ def test_an_older_recorder_s_alarms_are_dropped(record, report, capfd, monkeypat
     alerts = capfd.readouterr().err
     assert "FAULT frozen" in alerts and "FAULT pair_split" in alerts
     assert report(tap).faults == []
+
+
+def test_diff_finds_scales_that_are_wrong_in_every_row(record, report):
+    bad = record("bad", stored(), lambda *args: args[-1]["L1.kv.scale"].mul_(2))
+    result = report("diff", record("good", stored()), bad)
+    assert (result.code, *result.first("checkpoint")) == (1, "L1.kv.scale")
