@@ -76,7 +76,8 @@ class Floor:
         tight = np.float32(precision.rounding) + by_position
         least = tight + np.float32(precision.rounding) * crossed
 
-        earlier = _largest_before(error)
+        # What follows a tipped row reads its values with their scales, and so sees no more than fp8's rounding.
+        earlier = _largest_before(np.where(is_tipped, distance.clip(max=limits.QUANTIZED_ROUNDING), error))
         share = np.float32(limits.FROM_CONTEXT) * ~settled
         from_context, sharp = _in_context(earlier, rows.reqs) * share, np.zeros_like(error)
         if measured is None or measured.ndim == 1:  # a reference's own rounding has it

@@ -6,6 +6,7 @@ import pytest
 
 from fixtures.engines import Engines, Request
 from fixtures.faults import Fault
+from tapreport.tap.format.fingerprints import unpack
 from tests.hooks.vllm.headers import checkpoints
 from tests.hooks.vllm.test_families import LAST, PROMPT, RAW, blind_spots, negated, twins
 
@@ -110,6 +111,10 @@ layer.self_attn.fused_qkv_a_proj.register_forward_hook(round_differently)
     result = report(tap)
     assert (result.code, result.faults, "FAULT" in served.log) == (0, [], False)
     assert "halved or doubled" in result.unchecked
+    column = checkpoints(tap).index("L1.kv.scale")
+    steps = [line for line in map(json.loads, (tap / "tap-rank0.jsonl").read_text().splitlines()) if "hash" in line]
+    scales = [unpack(step["hash"], "<u8", (7, -1, len(checkpoints(tap))))[..., column] for step in steps]
+    assert any((each != each[0]).any() for each in scales)  # some twin's did tip
 
 
 @pytest.mark.parametrize("model", ["moe", "mla", "mamba", "gdn"])
