@@ -146,10 +146,8 @@ def read_caches(
     """The view is [2 layers, blocks, block_size, outer, inner], and each layer has its own slots."""
     layers, entries = list(view(device)), len(slots[0])
     row_bytes = -(-layers[0][0, 0].numel() * layers[0].element_size() // 16) * 16
-    descs = [
-        TensorDesc._make((*geometry_of_cache(own), 8, 0, 2 * i, row_bytes * i, 1 - i, i))
-        for i, own in enumerate(layers)
-    ]
+    places = (8, 0, 0, 0, 1, 0), (8, 0, 2, row_bytes, 0, 1)  # the fields from `first` on
+    descs = [TensorDesc._make(geometry_of_cache(own) + rest) for own, rest in zip(layers, places, strict=True)]
     table, index = DescTable(layers, descs), torch.tensor(slots, device=device)
     chosen = None if cells is None else torch.tensor(cells, device=device)
     outputs = output_buffers(device, list(range(entries)), 0, STATES, 2 * entries * row_bytes)

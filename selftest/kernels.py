@@ -17,6 +17,7 @@ from .kernel_cases import Case
 DTYPES = (
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
     *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+    *([torch.float8_e8m0fnu] if hasattr(torch, "float8_e8m0fnu") else []),  # from torch 2.7
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool),
 )
 LOGITS_DTYPES = torch.bfloat16, torch.float16, torch.float32

@@ -168,7 +168,10 @@ class CacheReader:
             self._stage_block_table(group, batch, self._device_tables[group])
         if self._states:
             self._states.after_forward()
-        others = self._tokens_without_fingerprints(batch)
+        tokens = int(batch.num_scheduled_tokens.sum())
+        if any(len(slots[group]) < tokens for group in self._paged if group in slots):  # or the device would assert
+            raise ValueError("a slot mapping is shorter than the batch")
+        others = self._tokens_without_fingerprints(tokens)
         for group, index in slots.items():
             if group in self._written:
                 index = self._written[group](index)
@@ -208,9 +211,9 @@ class CacheReader:
         width = view.shape[2] * view.shape[3]
         return HashColumn(name, self._buffer.first_element(name, width), width)
 
-    def _tokens_without_fingerprints(self, batch: Batch) -> Tensor | None:
+    def _tokens_without_fingerprints(self, tokens: int) -> Tensor | None:
         """The ledger takes the other rows' hashes from their fingerprints."""
-        taken, tokens = self._buffer.row_map[ROW_MAP_HEAD:, TOKENS], int(batch.num_scheduled_tokens.sum())
+        taken = self._buffer.row_map[ROW_MAP_HEAD:, TOKENS]
         return self._buffer.upload(np.delete(np.arange(tokens), taken)) if self._paged and len(taken) < tokens else None
 
     def _most_rows(self, cache: CacheGroup, groups: int, budget: int) -> tuple[int, int]:

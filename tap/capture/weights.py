@@ -14,6 +14,7 @@ _CHUNK_ELEMENTS = 1 << 24
 _CHUNK_ROWS = 1 << 14
 _FP8 = tuple(getattr(torch, f"float8_{kind}", None) for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *_FP8)
+_NORM, _NONFINITE = 2, -1  # where a `fingerprints.PACKED` has them, among its float32 and its int16
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def _add_up(tensor: Tensor, total: Tensor, masked: bool) -> None:
         # Each row's hash has an odd multiplier of its own, so that their order counts.
         odd = torch.arange(2 * done + 1, 2 * (done + len(rows)), 2, device=rows.device)
         total[0].add_((fingerprints[:, 0] * odd).sum())
-        norms, counts = fingerprints.view(torch.float32)[:, 2].double(), fingerprints[:, -1] >> 48 & 0xFFFF  # PACKED
+        norms = fingerprints.view(torch.float32)[:, _NORM].double()
+        counts = fingerprints.view(torch.int16)[:, _NONFINITE].int() & 0xFFFF
         total[1:].view(torch.float64).add_(torch.stack([counts.sum().double(), norms.square().sum()]))
         done += len(rows)
 
