@@ -272,7 +272,7 @@ def fingerprint_rows(
         while scale != wanted:
             scale = wanted
             count, peak, norm, sums = _read(own, (scale, excused), KIND, VECTOR, ALIGNED, LANES, True)
-            peak = tl.div_rn(peak, scale)
+            peak /= scale
             wanted = _scale_for(peak)
         if parts == 1:
             _store_record(record, total, count, peak, norm, sums)
@@ -296,7 +296,7 @@ def join_parts(partials: tl.int64, parts: tl.int32):
         count = tl.sum(tl.load(at(own, tl.int32) + nth * _WORDS_OF_PARTIAL + 4, there, 0), 0)
         peaks = tl.load(floats + 5, there, 0.0)
         peak = tl.max(peaks, 0)
-        shares = tl.div_rn(peaks, tl.where(peak == 0, 1.0, peak))
+        shares = peaks / tl.where(peak == 0, 1.0, peak)
         norms = tl.load(floats + 6, there, 0.0) * shares
         sums = tl.load(floats[:, None] + 8 + tl.arange(0, _SUMS)[None, :], there[:, None], 0.0) * shares[:, None]
         _store_record(record, total, count, peak, tl.sqrt(tl.sum(norms * norms, 0)), tl.sum(sums, 0))

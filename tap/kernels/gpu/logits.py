@@ -227,7 +227,7 @@ def score_parts(
     numbers = _load_numbers(base, starts, width, values, KIND, VECTOR, ALIGNED)
     best = tl.max(tl.max(numbers, 1), 0)
     below = numbers - _finite_or_zero(best)
-    weights, is_above = tl.exp2(below * tl.div_rn(_LOG2_E, heat)), numbers > logit + _TIE
+    weights, is_above = tl.exp2(below * (_LOG2_E / heat)), numbers > logit + _TIE
     partial = at(partials, tl.float32) + (row * tl.num_programs(1) + nth) * _WORDS_OF_PARTIAL
     tl.store(partial, best)
     tl.store(partial + 1, tl.sum(tl.sum(tl.exp2(below * _LOG2_E), 1), 0))
