@@ -49,12 +49,12 @@ class Figures(NamedTuple):
         return np.asarray(np.isclose(next(both), next(both), self.relative, self.absolute, equal_nan=True))
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
     name: str
     run: Run
 
 
-def tensors(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
+def tensors(dtype: torch.dtype, is_slow: bool) -> Iterator[KernelCase]:
     """Row 0 has ordinary numbers, and row 1 any bits, with NaNs, infinities and denormals among them."""
     cuts = {"aligned": (slice(0, 520), 1040), "strided": (slice(1, 260, 2), 7)}
     if not is_slow or dtype == torch.bfloat16:
@@ -64,13 +64,13 @@ def tensors(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
     for name, (cut, first) in cuts.items():
         stored = _contents(dtype, 2, -(-cut.stop // 8) * 8 + 8)
         view = _view(stored, itemgetter((slice(None), cut)))
-        yield Case(f"{name} {dtype}", partial(fingerprint_rows, view, [1, -1, 0], first, name != "strided"))
+        yield KernelCase(f"{name} {dtype}", partial(fingerprint_rows, view, [1, -1, 0], first, name != "strided"))
     if dtype == torch.float32:
         extremes = _contents(dtype, 1, 256) * torch.tensor([[1e35], [1e-25], [1e-42], [0]])
-        yield Case("huge, tiny and zero rows", partial(fingerprint_rows, extremes.to, [0, 1, 2, 3], 0, False))
+        yield KernelCase("huge, tiny and zero rows", partial(fingerprint_rows, extremes.to, [0, 1, 2, 3], 0, False))
 
 
-def caches(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
+def caches(dtype: torch.dtype, is_slow: bool) -> Iterator[KernelCase]:
     """Stored as [layers, blocks, heads, block_size, head size], as vLLM's are."""
     is_usual = dtype in (torch.bfloat16, torch.float8_e4m3fn)
     shapes = {"aligned": (3, 24)} if is_usual or not is_slow else {}
@@ -84,14 +84,14 @@ def caches(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
         stored = _contents(dtype, 2, 3 * heads * 2 * size).view(2, 3, heads, 2, size)
         view = _view(stored, lambda tensor: tensor.transpose(2, 3))
         slots = [[5, 6, -1], [2, 0, 3]]
-        yield Case(
+        yield KernelCase(
             f"some cells of {name} {dtype}", partial(read_caches, view, slots, [0, 2, 5] if is_slow else [5, 0, 2, 3])
         )
         if not (is_slow and name == "wide"):
-            yield Case(f"{name} {dtype}", partial(read_caches, view, slots, None))
+            yield KernelCase(f"{name} {dtype}", partial(read_caches, view, slots, None))
 
 
-def logits(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
+def logits(dtype: torch.dtype, is_slow: bool) -> Iterator[KernelCase]:
     """Row 1 is masked but for a few tokens, and row 2 is far below zero, with many ties."""
     widths = [50, _WIDE if dtype == torch.bfloat16 else 1001] if is_slow else [3, 50, 32000, 50257, 248320, 600000]
     for width in widths:
@@ -100,10 +100,10 @@ def logits(dtype: torch.dtype, is_slow: bool) -> Iterator[Case]:
         view = _view(
             stored[: 2 if is_slow and width == _WIDE else 3].to(dtype), itemgetter((slice(None), slice(width)))
         )
-        yield Case(f"{width} logits in {dtype}", partial(read_logits, view))
+        yield KernelCase(f"{width} logits in {dtype}", partial(read_logits, view))
 
 
-def far_rows(device: torch.device) -> list[Case]:
+def far_rows(device: torch.device) -> list[KernelCase]:
     """The reference gets the same rows side by side. Raises MemoryError if the device has no room."""
     try:
         memory = torch.empty(_FAR + (1 << 20), dtype=torch.uint8, device=device)
@@ -122,11 +122,13 @@ def far_rows(device: torch.device) -> list[Case]:
     def as_cache(rows: Tensor) -> Tensor:
         return rows.view(2, 2, 1, 1, -1).transpose(0, 1)
 
-    found = [Case("logits", far_apart(read_logits, _contents(torch.bfloat16, 3, 256)[::2], Tensor.detach))]
+    found = [KernelCase("logits", far_apart(read_logits, _contents(torch.bfloat16, 3, 256)[::2], Tensor.detach))]
     for dtype, width in product((torch.float8_e4m3fn, torch.bfloat16), (256, 250)):
         rows, name = _contents(dtype, 2, width), f"{width} of {dtype}"
-        found.append(Case(name, far_apart(fingerprint_rows, rows, Tensor.detach, [1, 0], 0, False)))
-        found.append(Case(f"a cache of {name}", far_apart(read_caches, rows, as_cache, [[1, 0], [0, 1]], [0, 3, 1])))
+        found.append(KernelCase(name, far_apart(fingerprint_rows, rows, Tensor.detach, [1, 0], 0, False)))
+        found.append(
+            KernelCase(f"a cache of {name}", far_apart(read_caches, rows, as_cache, [[1, 0], [0, 1]], [0, 3, 1]))
+        )
     return found
 
 

@@ -12,7 +12,7 @@ import torch
 from tapreport.tap.kernels import Kernels, kernels_for, plain
 
 from . import kernel_cases as cases
-from .kernel_cases import Case
+from .kernel_cases import KernelCase
 
 DTYPES = (
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
@@ -54,7 +54,7 @@ def check_kernels(device: torch.device) -> Iterator[KernelCheck]:
 
 def _check(backend: str, kernels: Kernels, device: torch.device, is_slow: bool) -> Iterator[KernelCheck]:
     """The interpreter takes a second for ten thousand elements, so it gets fewer and narrower rows."""
-    groups: dict[str, Callable[[], list[Case]]] = {
+    groups: dict[str, Callable[[], list[KernelCase]]] = {
         "fingerprints": lambda: [case for dtype in DTYPES for case in cases.tensors(dtype, is_slow)],
         "cache rows": lambda: [case for dtype in DTYPES for case in cases.caches(dtype, is_slow)],
         "logits": lambda: [case for dtype in LOGITS_DTYPES for case in cases.logits(dtype, is_slow)],
@@ -70,7 +70,7 @@ def _check(backend: str, kernels: Kernels, device: torch.device, is_slow: bool) 
         yield KernelCheck(f"{backend}: {name}", len(made), failures)
 
 
-def difference(case: Case, kernels: Kernels, device: torch.device) -> str | None:
+def difference(case: KernelCase, kernels: Kernels, device: torch.device) -> str | None:
     """What the kernels got wrong, if anything."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's numpy meets the NaNs that are planted

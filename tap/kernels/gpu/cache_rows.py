@@ -50,7 +50,7 @@ def _launch(table: DescTable, index: Tensor, cells: Tensor | None, out: int, col
     reduce_rows[(-(-count * row_lanes // LANES), -(-width // part))](
         *(*layout, table.address, layers, index.data_ptr(), entries, 0 if cells is None else cells.data_ptr(), count),
         *(part, out, columns, values_of(table.dtype, index.device).data_ptr()),
-        **constants(table.dtype),
+        **constants(table.dtype) | ({} if is_sum else {"KIND": None}),  # a hash is of the bits
         ALIGNED=aligned,
         ROW_LANES=row_lanes,
         IS_SUM=is_sum,

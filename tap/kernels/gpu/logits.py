@@ -144,9 +144,10 @@ def _keep_best(keys, items, scratch, key_bits, MOST: tl.constexpr):
     by_lane = tl.sum(marks, 0)
     before = (tl.cumsum(by_lane, 0) - by_lane)[None, :] + tl.cumsum(marks, 0) - marks
     above = tl.sum(by_lane, 0) & 0xFFFF
-    places = tl.where(keys > lowest, before & 0xFFFF, above + (before >> 16))
+    places = tl.where(keys > lowest, before & 0xFFFF, tl.where(keys == lowest, above + (before >> 16), MOST))
+    places = tl.ravel(places)  # or the store would transpose it all, in 64 KB of shared memory
     tl.debug_barrier()  # every lane has read what `scratch` held
-    tl.store(scratch + places, items, (keys >= lowest) & (places < MOST))
+    tl.store(scratch + places, tl.ravel(items), places < MOST)
     tl.debug_barrier()
     return tl.load(scratch + tl.arange(0, MOST), volatile=True)
 

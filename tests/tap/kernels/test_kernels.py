@@ -43,7 +43,7 @@ def promised_alignments():
 
 
 def differs(kernels, run, *arguments):
-    return difference(cases.Case("", partial(run, *arguments)), kernels, torch.device(DEVICES[kernels]))
+    return difference(cases.KernelCase("", partial(run, *arguments)), kernels, torch.device(DEVICES[kernels]))
 
 
 @st.composite
