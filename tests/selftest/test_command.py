@@ -91,6 +91,22 @@ run.PARTS = {"kernels": run.PARTS["kernels"]}
     assert out.startswith("FAULT  a kernel differs from the reference")
 
 
+def test_a_triton_kernel_that_is_slightly_wrong_is_a_fault(selftest):
+    """Its rows of huge numbers overflow, and nothing else changes."""
+    broken = """
+import os, sys; os.environ["TRITON_INTERPRET"] = "1"; sys.modules["numba"] = None
+import torch, triton.language as tl
+from tapreport.selftest import kernels
+from tapreport.tap.kernels import gpu
+gpu.fingerprints._HIGH = tl.constexpr(2.0**120)
+kernels.DTYPES, kernels.LOGITS_DTYPES = [torch.float32], []
+run.PARTS = {"kernels": run.PARTS["kernels"]}
+"""
+    code, out, _ = selftest("--device", "cpu", "--json", setup=broken)
+    assert code == 1
+    assert "huge, tiny and zero rows: differs from the reference in norms" in json.loads(out)["findings"][0]["message"]
+
+
 def test_a_part_that_raises_dies_or_hangs_hides_no_other(selftest, temporary):
     parts = """
 import getpass, os, socket, time
