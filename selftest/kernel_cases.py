@@ -92,11 +92,11 @@ def caches(dtype: torch.dtype, is_slow: bool) -> Iterator[KernelCase]:
 
 
 def logits(dtype: torch.dtype, is_slow: bool) -> Iterator[KernelCase]:
-    """Row 1 is masked but for a few tokens, and row 2 is far below zero, with many ties."""
+    """All are below the zeros that a masked load gives. Row 1 is masked but for a few tokens, and row 2 has ties."""
     widths = [50, _WIDE if dtype == torch.bfloat16 else 1001] if is_slow else [3, 50, 32000, 50257, 248320, 600000]
     for width in widths:
-        stored = 3 * torch.randn(3, -(-width // 8) * 8, generator=torch.Generator().manual_seed(width))
-        stored[1, : max(width - 5, 1)], stored[2] = -torch.inf, stored[2].round() - 40
+        stored = 3 * torch.randn(3, -(-width // 8) * 8, generator=torch.Generator().manual_seed(width)) - 20
+        stored[1, : max(width - 5, 1)], stored[2] = -torch.inf, stored[2].round()
         view = _view(
             stored[: 2 if is_slow and width == _WIDE else 3].to(dtype), itemgetter((slice(None), slice(width)))
         )
