@@ -1,6 +1,6 @@
 """All that an engine adapter calls. docs/development.md says in which order.
 
-Call it from the engine's thread, through `Recorder.guarded`. No method waits for the device or the disk.
+Call it from the engine's thread, through `Recorder.guarded`. Nothing in a step waits for the device or the disk.
 """
 
 import atexit
@@ -26,7 +26,8 @@ from .format.records import LOST_AUDIT, LOST_STEP, LOST_WEIGHTS, Header, NewRequ
 from .format.types import Flags, Ints
 from .format.weights import WeightsRecord
 from .kernels import NoKernelsError, kernels_for
-from .messages.audit import AuditMessage
+from .kernels.descs import copies_asynchronously
+from .messages.audit import AuditInputs, AuditMessage
 from .messages.block_tables import Blocks, RequestBlocks
 from .messages.errors import error_text
 from .messages.protocol import AdapterMessage, EndMessage, SettingsMessage, WeightsMessage
@@ -113,7 +114,7 @@ class Recorder:
 
     def warm_up_weights(self, weights: Iterable[Tensor]) -> None:
         """Compiles the kernels for these weights' dtypes."""
-        samples = {tensor.dtype: tensor for tensor in weights if tensor.dim()}
+        samples = {tensor.dtype: tensor for tensor in weights if tensor.dim() and not tensor.is_meta}
         PendingWeights([NamedTensor("", tensor[:1]) for tensor in samples.values()], self._device)
 
     def arm(self, header: Header) -> Path:
@@ -221,6 +222,23 @@ class Recorder:
     def unbind_caches(self) -> None:
         """Their memory may be unmapped or freed from now on."""
         self._caches.unbind()
+
+    def pause_cache_reads(self, *, audit: bool = True) -> None:
+        """The caches may be unmapped or emptied from now on, and are read again only in the next step.
+
+        Requests may end before that, so their final audit is now, and this waits for it. Without `audit`, their rows
+        count as not re-checked, and any thread may call this.
+        """
+        if not self._caches.is_readable:
+            return
+        try:
+            if audit and self._open is None and self._is_recording:
+                self._final_audit([])
+                self._send_audit(self._caches.audit_in_advance())
+                if copies_asynchronously(self._device):
+                    torch.accelerator.current_stream(self._device).synchronize()
+        finally:
+            self._caches.is_readable = False
 
     def audit_all_caches(self) -> None:
         """A final audit of every live row, before the caches are emptied."""
@@ -393,7 +411,10 @@ class Recorder:
             self._sender.send(LostStepMessage(self._step, numbers, *slots))
 
     def _final_audit(self, reqs: Iterable[str] | None) -> None:
-        if (audit := self._caches.audit_before_free(reqs)) and self._is_recording:
+        self._send_audit(self._caches.audit_before_free(reqs))
+
+    def _send_audit(self, audit: AuditInputs | None) -> None:
+        if audit and self._is_recording:
             numbers = self._buffer.send_numbers() if audit.audited else None
             self._sender.send(AuditMessage(self._step, audit, numbers))
 

@@ -15,6 +15,7 @@ from tapreport.tap.recorder import CacheGroup, Recorder
 from .kv_cache_groups import Group, cache_groups
 
 _CACHE = operator.attrgetter("kv_cache")
+_ORDERED_CONNECTORS = ("ExampleConnector", "OffloadingConnector")  # their loads wait for the compute stream
 
 
 class KVCaches:
@@ -31,22 +32,23 @@ class KVCaches:
         self.uncovered: list[Uncovered] = []
 
     def bind(self) -> None:
-        """vLLM gives the layers new views when the cache grows or wakes up."""
+        """vLLM gives the layers new views when the cache grows."""
         names = {id(module): name for name, module in self._runner.compilation_config.static_forward_context.items()}
         groups = cache_groups(self._runner)
         caches, self.uncovered, self._slot_layers = {}, [], {}
+        transfer = self._runner.vllm_config.kv_transfer_config
         for number, group in enumerate(groups):
             if group.layer_names and group.has_slots:
                 self._slot_layers[number] = group.layer_names[0]
             members = [layer for layer in self._layers if names.get(id(layer.module), "") in group.layer_names]
             if views := _views(members):
-                caches[number] = CacheGroup(views, group.spec and _fit(group.spec, next(iter(views.values()))))
+                spec = group.spec and _fit(group.spec, next(iter(views.values())))
+                caches[number] = CacheGroup(views, spec, unordered_loads=_has_unordered_loads(transfer))
             if not group.spec:
                 self.uncovered += [Uncovered(f"the ledger of {name}", group.why_not) for name in views]
         self.has_recurrent_states = any(cache.spec and cache.spec.recurrent for cache in caches.values())
-        loads_blocks = self._runner.vllm_config.kv_transfer_config is not None
         caches |= self._indexer_groups(groups, names)
-        self._recorder.bind_caches(caches, loads_blocks=loads_blocks, shared_pool=True)
+        self._recorder.bind_caches(caches, loads_blocks=transfer is not None, shared_pool=True)
         self._bound = list(map(_CACHE, self._modules))
 
     def unbind(self, *args: Any, **kwargs: Any) -> None:
@@ -76,6 +78,13 @@ class KVCaches:
         numbered = dict(enumerate(alike.values(), len(groups)))
         self._indexer_layers = {number: names[id(rows[0].module)] for number, rows in numbered.items()}
         return {number: CacheGroup(_views(rows), None, rows[0].written) for number, rows in numbered.items()}
+
+
+def _has_unordered_loads(transfer: Any) -> bool:
+    """vLLM keeps such a load only from the blocks of requests whose step is still running."""
+    if transfer is None:
+        return False
+    return bool(transfer.kv_connector_module_path) or transfer.kv_connector not in _ORDERED_CONNECTORS
 
 
 def _views(layers: Sequence[CacheRow | RecurrentState]) -> dict[str, Tensor]:

@@ -28,6 +28,11 @@ def output_points(runner: Any) -> HookPlan:
     return HookPlan([FINAL, LOGITS])
 
 
+def is_traffic(scheduled: Any) -> bool:
+    """Whether the scheduler made this step. Those that vLLM makes up, for warm-ups and dummy runs, lack this set."""
+    return scheduled.preempted_req_ids is not None
+
+
 def _sees_all_logits(runner: Any) -> bool:
     return runner.is_last_pp_rank and getattr(runner, "batch_sharder", None) is None
 
@@ -73,10 +78,12 @@ class RunnerTap:
         """The step may zero and reuse the blocks of requests that have ended, so they are finished first."""
         op.direct_to(self._recorder)
         self._end_step()  # one that was never sampled
-        self._in_real_step = not dummy_run and scheduled.total_num_scheduled_tokens > 0
-        if not dummy_run:
+        self._in_real_step = is_traffic(scheduled) and scheduled.total_num_scheduled_tokens > 0
+        if is_traffic(scheduled):
             self._unbind_if_moved()
-            self._recorder.finish_requests(sorted({*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())}))
+            self._recorder.finish_requests(sorted({*scheduled.finished_req_ids, *scheduled.preempted_req_ids}))
+        elif not dummy_run:  # a warm-up's requests write to blocks of its own choice
+            self._recorder.pause_cache_reads(audit=False)
         if self._in_real_step:
             if not self._caches.is_bound:
                 self._bind_caches()
@@ -85,11 +92,13 @@ class RunnerTap:
             self._recorder.begin_step()
 
     def _add_requests(self, _: None, scheduled: Any) -> None:
-        for new in scheduled.scheduled_new_reqs:
+        for new in scheduled.scheduled_new_reqs if is_traffic(scheduled) else ():
             self._recorder.add_request(self._requests.describe(new), new.prompt_embeds, self._requests.whole_prompt)
 
     def _update_blocks(self, _: None, scheduled: Any) -> None:
         """The lists are copied: an in-process scheduler goes on changing its own."""
+        if not is_traffic(scheduled):
+            return
         for new in scheduled.scheduled_new_reqs:
             blocks = [list(ids) for ids in new.block_ids]
             self._recorder.update_blocks(new.req_id, blocks, num_computed_tokens=new.num_computed_tokens)

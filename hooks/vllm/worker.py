@@ -9,7 +9,6 @@ from vllm.logger import init_logger
 
 from tapreport.hooks.common import op
 from tapreport.hooks.common.patch import watch
-from tapreport.tap.format.records import LOST_AUDIT
 from tapreport.tap.recorder import (
     CannotPinError,
     Limits,
@@ -25,6 +24,7 @@ from . import support
 from .compile_cache import separate_compile_cache
 from .header import engine_facts, identify
 from .kv_cache import KVCaches
+from .memory import MemoryGuard
 
 _log = init_logger("vllm.tapreport")  # under vLLM's name, to share its handlers
 _CHANGES_FUSION = "deep adds ops to the compiled graph, which can change fusion and with it rounding"
@@ -39,7 +39,8 @@ class WorkerTap:
         self._caches: KVCaches | None = None
         self._refusal: str | None = "the worker loaded no model"
         self._started = False
-        # Buffers are allocated before vLLM measures free memory and grows the KV cache to fill it.
+        # Buffers are allocated before vLLM measures free memory and grows the KV cache to fill it, and outside the
+        # memory pools that a sleep unmaps.
         watch(worker, "load_model", after=self._install)
         watch(worker, "compile_or_warm_up_model", before=self._warm_up, after=self._arm)
         watch(worker, "shutdown", before=self._close)
@@ -81,20 +82,18 @@ class WorkerTap:
             install(recorder)
         self._caches = caches = KVCaches(runner, recorder, points)
         RunnerTap(runner, recorder, points, caches)
-        if hasattr(type(self._worker), "sleep"):  # it unmaps the caches
-            final_audit = recorder.guarded(
-                LOST_AUDIT, lambda *args, **kwargs: recorder.audit_all_caches(), in_step=False
-            )
-            watch(self._worker, "sleep", before=final_audit, after=caches.unbind)
         watch_weights(self._worker, recorder)
+        MemoryGuard(self._worker, recorder, caches)
         self._header = header
         return recorder
 
     def _warm_up(self, *args: Any, **kwargs: Any) -> None:
         """Compiles the tap's kernels while vLLM compiles its own. Afterwards, it may forbid that."""
-        if self._recorder is None or self._caches is None or self._started:
+        if self._recorder is None or self._caches is None:
             return
-        op.direct_to(self._recorder)
+        op.direct_to(self._recorder)  # a later warm-up captures graphs too
+        if self._started:
+            return
         try:
             self._caches.bind()
             self._recorder.warm_up({self._worker.model_config.dtype, torch.float32})

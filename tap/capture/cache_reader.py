@@ -1,7 +1,7 @@
 """The engine's side of the cache ledger: it has cache rows hashed, and chooses which old rows to re-check."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,8 @@ class CacheGroup:
     spec: CacheGroupSpec | None  # None: its rows are fingerprinted when they are written, and the ledger skips them
     # For a cache in which a step overwrites its own rows: the slots, with -1 for each token whose row is gone.
     written: Callable[[Tensor], Tensor] | None = None
+    # A connector may load into a freed block without waiting for the compute stream, and so overtake a read of it.
+    unordered_loads: bool = False
 
 
 class CacheReader:
@@ -51,6 +53,9 @@ class CacheReader:
         self._needs_snapshot = True
         self._written: dict[int, Callable[[Tensor], Tensor]] = {}
         self._device_tables: Sequence[Tensor] = ()
+        self.is_readable = False  # between steps: the caches are known to be mapped, and as the last step left them
+        self._missed: int | None = None  # the live rows that an audit in advance left out, if there was one
+        self._unordered: set[int] = set()  # groups
 
     def resend_block_tables(self) -> None:
         self._needs_snapshot = True
@@ -69,6 +74,7 @@ class CacheReader:
                 self._tables.add_request(request)
         paged = [group for group, spec in specs.items() if not spec.recurrent]
         self._paged = {group: self._most_rows(caches[group], len(paged)) for group in paged}
+        self._unordered = {group for group, cache in caches.items() if cache.unordered_loads}
         self._sweeps = {group: Sweep(self._tables, group, *self._paged[group]) for group in paged}
         self._null_strips = {group: self._strips_of_null_block(specs[group]) for group in paged}
         self._needs_snapshot = True
@@ -86,8 +92,21 @@ class CacheReader:
 
         It must come before the engine touches the cache again. The result goes in a message of its own.
         """
+        final = self._audit_leaving(reqs, self._unordered if reqs is not None else ())
+        if final and self._missed is not None:
+            final.unaudited = min(final.unaudited, self._missed)
+            self._missed -= final.unaudited
+        return final if final and (final.audited or final.unaudited) else None
+
+    def audit_in_advance(self) -> AuditInputs | None:
+        """The same for all requests, which may yet go on. What it leaves out is counted if they end without a step."""
+        if final := self._audit_leaving(None, ()):
+            self._missed, final.unaudited = final.unaudited, 0
+        return final if final and final.audited else None
+
+    def _audit_leaving(self, reqs: Iterable[str] | None, unsafe_groups: Container[int]) -> AuditInputs | None:
         tables = self._tables
-        blind = self._needs_snapshot or self._undelivered
+        blind = self._needs_snapshot or self._undelivered or not self.is_readable
         live = tables.req_id_to_index
         leaving = [live[req] for req in (live if reqs is None else reqs) if req in live]
         if not leaving and not tables.slides:
@@ -96,13 +115,13 @@ class CacheReader:
         for group in self._paged:
             slid = [tables.blocks[group][req_index, first:end] for req_index, first, end in tables.slide(group)]
             if slid or leaving:
-                slots, unaudited = self._sweeps[group].before_free(slid, leaving, blind)
+                slots, unaudited = self._sweeps[group].before_free(slid, leaving, blind or group in unsafe_groups)
                 final.unaudited += unaudited
                 if len(slots):
                     if not final.audited:
                         self._buffer.begin_between_steps()
                     self._hash(group, slots, final)
-        return final if final.audited or final.unaudited else None
+        return final
 
     def release(self, req: str) -> None:
         """The request holds no block from now on."""
@@ -172,7 +191,7 @@ class CacheReader:
                 buffer.fingerprint_cache(table, index, TOKENS)
             if group in self._paged:
                 inputs.written[group] = buffer.hash_cache([(table, index) for table in self._reads[group]])
-                self._audit(group)
+                self._audit(group, batch)
                 self._sum_null_block(group)
                 if self._layout.loads_blocks:
                     inputs.written_sums[group] = buffer.sum_cache([(table, index) for table in self._reads[group]])
@@ -182,6 +201,7 @@ class CacheReader:
         if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes
             self._inputs, self._needs_snapshot = AuditInputs(), True
         self._undelivered, self._device_tables = True, ()
+        self.is_readable, self._missed = True, None
 
     def begin(self, batch: Batch) -> None:
         self._tables.ends[batch.req_indices] = batch.num_computed_tokens
@@ -208,8 +228,8 @@ class CacheReader:
         wanted = -(-self._budget // (groups * row_bytes))
         return min(wanted, room), min(wanted * FINAL_AUDIT_BUDGETS, room)
 
-    def _audit(self, group: int) -> None:
-        slots, waiting = self._sweeps[group].next_rows()
+    def _audit(self, group: int, batch: Batch) -> None:
+        slots, waiting = self._sweeps[group].next_rows(batch.req_indices if group in self._unordered else None)
         self._inputs.waiting += waiting
         if len(slots):
             self._hash(group, slots, self._inputs)

@@ -18,13 +18,19 @@ class Sweep:
         self._tables, self._group, self._step_rows, self._final_rows = tables, group, step_rows, final_rows
         self._block_size = tables.specs[group].block_size
         self._planned: deque[Ints] = deque()  # the ledger passes over rows that are freed meanwhile
+        self._postponed: Ints = np.zeros(0, np.int64)
         self._live_rows = self._next_slot = 0
 
-    def next_rows(self) -> tuple[Ints, int]:
-        """The slots for one step, which go on from the last step's, and how many live rows that leaves out."""
+    def next_rows(self, only: Ints | None = None) -> tuple[Ints, int]:
+        """The slots for one step, which go on from the last step's, and how many live rows that leaves out.
+
+        With `only`, rows that none of those request indices holds wait for a later step.
+        """
         if not self._planned:
             self._plan()
         slots = self._planned.popleft()
+        if only is not None and (len(self._postponed) or len(only) < len(self._tables.req_id_to_index)):
+            slots = self._held_by(only, slots)
         return slots, max(self._live_rows - len(slots), 0)
 
     def before_free(self, slid: list[NDArray[Any]], leaving: list[int], blind: bool) -> tuple[Ints, int]:
@@ -49,6 +55,23 @@ class Sweep:
             blocks, filled = blocks[order], filled[order]
         most = min(max(freed, self._step_rows), self._final_rows)
         return self._slots(blocks, filled, most), max(freed - most, 0)
+
+    def _held_by(self, req_indices: Ints, slots: Ints) -> Ints:
+        """Postponed rows go first, or a request that is in every other step could miss each of its turns."""
+        tables, group = self._tables, self._group
+        slots = np.concatenate([self._postponed, slots[~np.isin(slots, self._postponed)]])
+        slots = slots[tables.holders[group][slots // self._block_size] > 0]
+        blocks, places = np.unique(slots // self._block_size, return_inverse=True)
+        owners = tables.owners[group][blocks]
+        is_held = np.isin(owners, req_indices)
+        shared = np.flatnonzero(~is_held & ((tables.holders[group][blocks] > 1) | (owners < 0)))
+        rows, columns = req_indices[:, None], tables.columns[group][blocks[shared]]
+        inside = (columns >= tables.firsts[group][rows]) & (columns < tables.num_blocks[group][rows])
+        is_held[shared] = (inside & (tables.blocks[group][rows, columns] == blocks[shared])).any(0)
+        now = is_held[places]
+        now[np.flatnonzero(now)[self._step_rows :]] = False
+        self._postponed = slots[~now][-_PLANNED_STEPS * self._step_rows :]
+        return np.asarray(slots[now])
 
     def _plan(self) -> None:
         self._live_rows = self._tables.live_rows(self._group)
