@@ -28,6 +28,7 @@ def scale(stage):
     worker.execute_dummy_batch()
     stage.step()
     stage.llm.reset_prefix_cache()
+    runner._remove_request(*runner.req_states.req_id_to_index)
     warmup_kernels(runner, worker.execute_model, worker.sample_tokens)  # its requests write to real blocks
     stage.send("after", ids(0, 40), 3)
     stage.step(1)
@@ -46,5 +47,5 @@ def test_made_up_steps_are_not_traffic(engines, tmp_path, report, level, broken)
         assert ("after", "kv_changed") in faults_of(result)
         assert {req for req, _ in faults_of(result)} <= {"after", "before", "between"}
     else:
-        assert (result.code, result.findings) == (0, [])
+        assert (result.code, result.faults, result.rows["prefix"]) == (0, [], 32)
         assert "42 rows were freed before they were re-checked" in result.unchecked

@@ -1,7 +1,11 @@
-"""vLLM gives up its cache between steps. On the rig, touching it then kills the engine, and it comes back as garbage."""
+"""vLLM gives up its cache between steps. On the rig, touching it then kills the engine, and it returns as garbage."""
 
+import gc
+import sys
 import threading
+import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -71,11 +75,13 @@ def call_the_allocator(stage):
     stage.llm.llm_engine.engine_core.engine_core.pause_scheduler("keep", clear_cache=False)
 
 
-WAYS = (release, sleep_after_release, wake_only_the_weights, lend_to_an_update, call_an_extension, call_the_allocator)
+WAYS = (release, sleep_after_release, lend_to_an_update, wake_only_the_weights, call_an_extension, call_the_allocator)
 
 
 def extend_the_worker(stage):
     """With a method whose name the tap cannot know, and with vLLM's allocator on the rig's memory."""
+    sys.modules["vllm.cumem_allocator"] = Mock()  # this and the next need CUDA's driver
+    sys.modules["vllm.distributed.device_communicators.cuda_wrapper"] = Mock()
     from vllm.device_allocator.cumem import CuMemAllocator
     from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -166,6 +172,24 @@ def test_rows_that_a_release_takes_unread_are_counted(engines, tmp_path, report)
     result = report(tmp_path / "tap")
     assert result.faults == []
     assert f"{(2 * 41 - 8 * 4) + 2 * 41} rows {FREED}" in result.unchecked
+
+
+def allocate_again(stage):
+    yield
+    start_two(stage, "old")
+    stage.llm.reset_prefix_cache(reset_running_requests=True)
+    old = weakref.ref(stage.runner.kv_caches[0].untyped_storage())
+    worker = stage.llm.llm_engine.model_executor.driver_worker
+    worker.initialize_from_config([stage.runner.kv_cache_config])
+    gc.collect()
+    assert old() is None
+    stage.step(2)
+    damage(stage, "old")
+
+
+def test_a_cache_that_is_allocated_again_is_let_go_and_followed(engines, tmp_path, report):
+    play(engines, allocate_again, "mistral", tmp_path, True, engine=IN_ORDER | SMALL)
+    assert faults_of(report(tmp_path / "tap")) == {("old", "kv_changed")}
 
 
 def touch_a_released_cache(stage):

@@ -68,7 +68,7 @@ def test_updates_that_change_nothing_or_too_little(train, tap, report):
         "send(3, keep=lambda name: False)",
         "send(2)",
         f"send(3, keep=lambda name: name != {DOWN!r})",
-        f"llm.collective_rpc('sleep', args=(2,)); wake(); send(3, keep=lambda name: name != {DOWN!r})",
+        f"llm.collective_rpc('sleep', args=(2,)); wake(); send(3); send(2, keep=lambda name: name == {DOWN!r})",
     ]
     assert sorted(train(*calls)) == [
         (1, "weights_unchanged", "note", None),
