@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from vllm.model_executor.layers.linear import ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.offloader import get_offloader
 
-from tapreport.hooks.common.patch import watch
+from tapreport.hooks.common.patch import Watcher, watch
 from tapreport.tap.format.records import LOST_WEIGHTS
 from tapreport.tap.format.weights import DISCARD, LOAD, RELOAD, UPDATE, WAKE
 from tapreport.tap.recorder import NamedTensor, Recorder
@@ -35,7 +35,7 @@ def watch_weights(worker: Any, recorder: Recorder) -> None:
     )
     watch(runner, "execute_model", before=guarded(tap.before_step))
     # Trainers often call the runner or a model's own loader, from a worker extension.
-    for target, method, before, after in [
+    watchers: list[tuple[Any, str, Watcher | None, Watcher | None]] = [
         (worker, "sleep", None, tap.slept),
         (worker, "wake_up", None, partial(tap.note, WAKE)),
         (worker, "reset_weights", tap.count_update, partial(tap.note, DISCARD)),
@@ -43,7 +43,8 @@ def watch_weights(worker: Any, recorder: Recorder) -> None:
         (runner, "reload_weights", tap.count_update, tap.reloaded),
         (runner.model, "load_weights", tap.count_update, tap.loaded),
         (runner.get_draft_model(), "load_weights", tap.note_draft_update, None),
-    ]:
+    ]
+    for target, method, before, after in watchers:
         if hasattr(type(target), method):
             watch(target, method, before=before and guarded(before), after=after and guarded(after))
 

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from fixtures.script import around, play
-from tests.hooks.vllm.scripts import IN_ORDER, faults_of, ids
+from tests.hooks.vllm.scripts import IN_ORDER, drafts, faults_of, ids
 
 pytestmark = pytest.mark.vllm
 
@@ -172,6 +173,30 @@ def test_rows_that_a_release_takes_unread_are_counted(engines, tmp_path, report)
     result = report(tmp_path / "tap")
     assert result.faults == []
     assert f"{(2 * 41 - 8 * 4) + 2 * 41} rows {FREED}" in result.unchecked
+
+
+def count_waits(stage):
+    """On a GPU, a read that is still queued would outlive the memory."""
+    from tapreport.tap import recorder
+
+    yield
+    waits = []
+    recorder.copies_asynchronously = lambda device: True
+    torch.accelerator.current_stream = lambda *device: Mock(synchronize=lambda: waits.append(device))
+    start_two(stage, "served")
+    stage.llm.collective_rpc("execute_dummy_batch")
+    stage.llm.collective_rpc("check_health")
+    stage.step(1)
+    assert waits == []
+    stage.llm.collective_rpc("discard", args=(("kv_cache",),))
+    assert len(waits) == 1
+    stage.llm.sleep(level=1)
+    stage.llm.wake_up()
+    assert len(waits) == 1
+
+
+def test_only_the_first_call_after_a_step_waits_for_the_device(engines, tmp_path):
+    assert play(engines, count_waits, "mistral", tmp_path, False, engine=IN_ORDER | SMALL | drafts(2))
 
 
 def allocate_again(stage):
