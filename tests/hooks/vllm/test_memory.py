@@ -190,7 +190,7 @@ def count_waits(stage):
     assert waits == []
     stage.llm.collective_rpc("discard", args=(("kv_cache",),))
     assert len(waits) == 1
-    stage.llm.sleep(level=1)
+    stage.llm.sleep(level=1, mode="keep")
     stage.llm.wake_up()
     assert len(waits) == 1
 
