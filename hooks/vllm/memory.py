@@ -42,6 +42,7 @@ class MemoryGuard:
         # Trainers also call the sleep mode's allocator directly. If it is used, it holds the weights by now.
         if cumem := sys.modules.get("vllm.device_allocator.cumem"):
             self._watch_calls(cumem.CuMemAllocator.instance)
+        watch(runner, "capture_model", before=lambda *args, **kwargs: self._before_call())  # no wait in a capture
         # The tap's views would keep an old cache allocated beside the new one.
         watch(runner, "initialize_kv_cache", before=caches.unbind, after=self._watch_extensible_cache)
 
