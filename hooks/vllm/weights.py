@@ -121,6 +121,8 @@ def _named_tensors(runner: Any, updated_draft: Sequence[nn.Module] = ()) -> Iter
     shared = {id(parameter) for module in updated_draft for parameter in module.parameters(recurse=False)}
     prefetched = _prefetch_buffers()
     for name, parameter in model.named_parameters():
+        if getattr(parameter, "retired", False):  # no kernel reads it, and it may hold NaN
+            continue
         path, _, own = name.rpartition(".")
         replicated = _is_replicated(model.get_submodule(path), own, parameter, widths)
         moves = (balanced and not replicated) or id(parameter) in shared

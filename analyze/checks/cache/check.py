@@ -104,8 +104,10 @@ class CacheCheck(Check[Step]):
             if total[key]:
                 found.append(Coverage(name, True, total[key], detail=f"{count(total[key], noun)} {detail}{whose}"))
         waiting = self._sum({rank: Counter(rows=rows) for rank, rows in self._waiting.items()})["rows"]
+        has_connector = any(header.engine.get("kv_connector") for header in self.context.run.headers.values())
+        unless = ", unless the KV connector may load into them at once" if has_connector else ""
         for name, rows, reason in (
-            ("cache rows", total["unaudited"], f"were freed before they were re-checked; {_LIFT}"),
+            ("cache rows", total["unaudited"], f"were freed before they were re-checked; {_LIFT}{unless}"),
             ("cache rows", waiting, "were still live in the last step, which did not re-check them"),
             ("prefix rows", total["foreign"], "in prefix hits have an unknown writer"),
         ):

@@ -97,6 +97,18 @@ def test_ranks_that_differ_and_a_nan_in_one_shard(train, tap, report):
     assert nan[:2] == [("weights_nonfinite", 1, 1), ("nonfinite", 0, 2)]
 
 
+def test_a_parameter_that_vllm_has_retired_may_hold_nan(train):
+    add = """
+from vllm.model_executor.utils import retire_parameter
+layer = llm.llm_engine.model_executor.driver_worker.model_runner.model.model.layers[0].mlp.down_proj
+for name in ("input_scale", "weight_scale"):
+    setattr(layer, name, torch.nn.Parameter(torch.tensor([torch.nan]), requires_grad=False))
+retire_parameter(layer, "input_scale")
+wake()
+"""
+    assert train(add) == [(1, "weights_nonfinite", "fault", DOWN + "_scale")]
+
+
 def test_the_weights_that_differ_between_runs(engines, tmp_path):
     def run(name, call="", **engine):
         env = {"VLLM_TAP": "1", "VLLM_TAP_DIR": str(tmp_path / name)}
