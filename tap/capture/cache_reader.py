@@ -183,8 +183,6 @@ class CacheReader:
     def after_forward(self, batch: Batch, slots: dict[int, Tensor]) -> None:
         """`slots` are int64 and contiguous, for each group that has them."""
         buffer, inputs = self._buffer, self._inputs
-        for group in self._layout.specs:
-            self._stage_block_table(group, batch, self._device_tables[group])
         if self._states:
             self._states.after_forward()
         tokens = int(batch.num_scheduled_tokens.sum())
@@ -205,6 +203,8 @@ class CacheReader:
                 if self._layout.loads_blocks:
                     inputs.written_sums[group] = buffer.sum_cache([(table, index) for table in self._reads[group]])
                     self._read_loaded(group)
+        for group in self._layout.specs:  # last, as the ledger takes them to say that all of the above was queued
+            self._stage_block_table(group, batch, self._device_tables[group])
 
     def open_step(self) -> None:
         if self._undelivered:  # the ledger missed a step, and a snapshot will replace the changes

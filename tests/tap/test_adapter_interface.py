@@ -95,6 +95,18 @@ def test_a_forgotten_call_is_never_clean(tap, report, omit):
     assert (result.code, "recorder_error" in result.kinds) == ((3, True) if omit else (0, False))
 
 
+def test_a_launch_that_fails_leaves_no_wrong_hashes_in_the_ledger(tap, report, monkeypatch):
+    engine = Engine(tap)
+    engine.add("a", [1, 2])
+    engine.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels.kernels_for("cpu", True), "fingerprint_cache", lambda *args: 1 / 0)
+        engine.step()
+    engine.step()
+    engine.recorder.close()
+    assert (report(tap).code, report(tap).faults) == (3, [])
+
+
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_live_request_may_swap_its_blocks_for_shared_ones(tap, report, damaged):
     engine = Engine(tap)
