@@ -98,7 +98,7 @@ import os, sys; os.environ["TRITON_INTERPRET"] = "1"; sys.modules["numba"] = Non
 import torch, triton.language as tl
 from tapreport.selftest import kernels
 from tapreport.tap.kernels import gpu
-gpu.fingerprints._HIGH = tl.constexpr(2.0**120)
+gpu.fingerprints._HIGH = tl.constexpr(2.0**127)
 kernels.DTYPES, kernels.LOGITS_DTYPES = [torch.float32], []
 run.PARTS = {"kernels": run.PARTS["kernels"]}
 """
