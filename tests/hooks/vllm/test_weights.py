@@ -100,7 +100,7 @@ def test_ranks_that_differ_and_a_nan_in_one_shard(train, tap, report):
 def test_a_parameter_that_vllm_has_retired_may_hold_nan(train):
     add = """
 from vllm.model_executor.utils import retire_parameter
-layer = llm.llm_engine.model_executor.driver_worker.model_runner.model.model.layers[0].mlp.down_proj
+layer = llm.llm_engine.model_executor.driver_worker.model_runner.model.model.layers[1].mlp.down_proj
 for name in ("input_scale", "weight_scale"):
     setattr(layer, name, torch.nn.Parameter(torch.tensor([torch.nan]), requires_grad=False))
 retire_parameter(layer, "input_scale")
