@@ -234,7 +234,11 @@ class CacheReader:
     def _tokens_without_fingerprints(self, tokens: int) -> Tensor | None:
         """The ledger takes the other rows' hashes from their fingerprints."""
         taken = self._buffer.row_map[ROW_MAP_HEAD:, TOKENS]
-        return self._buffer.upload(np.delete(np.arange(tokens), taken)) if self._paged and len(taken) < tokens else None
+        if not self._paged or len(taken) == tokens:
+            return None
+        is_left = np.ones(tokens, bool)
+        is_left[taken] = False
+        return self._buffer.upload(is_left.nonzero()[0])
 
     def _most_rows(self, cache: CacheGroup, groups: int, budget: int) -> tuple[int, int]:
         row_bytes = sum(view.shape[2] * view.shape[3] * view.element_size() for view in cache.views.values())

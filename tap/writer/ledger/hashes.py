@@ -52,4 +52,6 @@ def state_hashes(
 
 
 def _low_halves(step: Step, columns: list[int]) -> Words:
-    return np.asarray(step.fingerprints.hashes.take(columns, 1).astype(np.int32))
+    halves, first = step.fingerprints.hashes.view("<i4")[:, ::2], columns[0]
+    is_range = columns == list(range(first, first + len(columns)))  # as at `light`, where it saves a copy
+    return halves[:, first : first + len(columns)] if is_range else halves[:, columns]
