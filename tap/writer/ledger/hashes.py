@@ -18,7 +18,7 @@ def written_hashes(step: Step, columns: list[int], others: TensorSlot | None, da
     """[tokens, layers] for one cache group, whose layers are the checkpoints `columns`."""
     taken = _low_halves(step, columns)
     if len(taken) == len(step.tokens):
-        return taken
+        return np.ascontiguousarray(taken)
     if others is None:
         raise ValueError("the step's cache writes were not recorded")
     hashes, is_other = np.empty((len(step.tokens), len(columns)), np.int32), np.ones(len(step.tokens), bool)
