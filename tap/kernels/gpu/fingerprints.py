@@ -97,7 +97,7 @@ def _launch(
 
 @cache
 def _signs(device: torch.device) -> Tensor:
-    """Each element's 16 signs. Looking them up takes a fifth less time than computing them."""
+    """Each element's 16 signs. Looking them up takes fewer instructions than computing them."""
     bits = hashing.finalize(hashing.salts(np.arange(SIGNED_ELEMENTS))).astype("<u2")
     return upload(torch.from_numpy(bits.view(np.int16)), device)
 
