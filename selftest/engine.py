@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tapreport.hooks.common import op
@@ -152,7 +153,8 @@ class DecoderEngine:
             positions[row] = each.computed + np.arange(query_len)
             slots[row] = kv_table[row, positions[row] // BLOCK_SIZE] * BLOCK_SIZE + positions[row] % BLOCK_SIZE
         buffers = inputs.positions, inputs.slots, inputs.seq_lens, inputs.kv_table, inputs.state_table
-        for buffer, array in zip(buffers, (positions, slots, seq_lens, kv_table, state_table), strict=True):
+        arrays: list[NDArray[Any]] = [positions, slots, seq_lens, kv_table, state_table]
+        for buffer, array in zip(buffers, arrays, strict=True):
             buffer.copy_(self._runtime.upload(array).view(buffer.shape))
         inputs.mlp_gains.fill_(1)
 
