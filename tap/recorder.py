@@ -129,7 +129,7 @@ class Recorder:
 
     def close(self) -> None:
         self.guarded(LOST_STEP, self.end_step)()
-        self.guarded(LOST_AUDIT, self.audit_all_caches, in_step=False)()
+        self.guarded(LOST_AUDIT, self._final_audit, in_step=False)(None)
         self._caches.unbind()
         atexit.unregister(self.close)
         self._sender.close(self._step)
@@ -239,12 +239,6 @@ class Recorder:
                     torch.accelerator.current_stream(self._device).synchronize()
         finally:
             self._caches.is_readable = False
-
-    def audit_all_caches(self) -> None:
-        """A final audit of every live row, before the caches are emptied."""
-        self._final_audit(None)
-        for req in self._requests.req_id_to_index:
-            self._caches.release(req)
 
     # One step
 

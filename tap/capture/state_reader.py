@@ -1,7 +1,7 @@
 """Has recurrent states hashed before and after each forward pass, within a budget.
 
 One request's states can outweigh the whole budget. So a few elements of every state are always read, which shows one
-that is swapped, stale or cleared, and whole states are read in turn.
+that is swapped, rolled back or cleared, and whole states are read in turn.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tapreport.tap.format.audit import SAMPLED_ELEMENTS
 from tapreport.tap.format.types import Ints
 from tapreport.tap.kernels.descs import ROW_MAP_HEAD, STATES, DescTable
 from tapreport.tap.messages.block_tables import CacheGroupSpec
@@ -19,6 +18,7 @@ from tapreport.tap.messages.step import Batch
 
 from .step_buffer import CacheLayer, Limits, StepBuffer
 
+_SAMPLED_ELEMENTS = 16  # about so many of each state are re-checked in every step
 _Cells = tuple[Ints, Ints]  # each one's layer, and its row
 _Launches = list[tuple[DescTable, Tensor]]  # each with its cells
 
@@ -149,4 +149,4 @@ class StateReader:
 def _sample(view: Tensor) -> Tensor:
     """Evenly spread elements of each state. An odd step does not land on the same element of every head."""
     outer, inner = view.shape[2:]
-    return view[..., :: inner * outer // SAMPLED_ELEMENTS | 1]
+    return view[..., :: inner * outer // _SAMPLED_ELEMENTS | 1]

@@ -12,7 +12,6 @@ from .types import Int
 _NOTES = ("old_weights_prefix",)  # keeping such blocks is a supported choice
 SPAN_ROWS = 16
 SPAN_SUMS = 4
-SAMPLED_ELEMENTS = 16  # about so many of each recurrent state are re-checked in every step
 
 
 @dataclass(frozen=True)

@@ -85,9 +85,10 @@ def geometry_of_rows(tensor: Tensor, axis: int = 0) -> tuple[int, ...] | None:
 
 
 def geometry_of_matrix(matrix: Tensor) -> tuple[int, ...]:
-    """The same for [rows, width]."""
-    (rows, width), strides = matrix.shape, matrix.stride()
-    return matrix.data_ptr(), rows, 1, strides[0], 0, 1, 0, width, strides[1]
+    """The same for [rows, width], which always has one."""
+    geometry = geometry_of_rows(matrix)
+    assert geometry is not None
+    return geometry
 
 
 def examples(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
